@@ -19,9 +19,21 @@ var wellFormed = regexp.MustCompile(`^/[^/\s*]+/[^/\s*]*$`)
 // WellFormed reports whether name is a method's, or a service's: /pkg.Service/.
 func WellFormed(name string) bool { return wellFormed.MatchString(name) }
 
+// maxNameLength is far above any real name. A proxy's method names are chosen by
+// its callers, and the registry takes quadratic time over one with many dots.
+const maxNameLength = 1024
+
+func split(name string) (service, method string) {
+	service, method, _ = strings.Cut(strings.TrimPrefix(name, "/"), "/")
+	return service, method
+}
+
 // find returns nil for a service or a method that is not registered.
 func find(name string) (protoreflect.ServiceDescriptor, protoreflect.MethodDescriptor) {
-	serviceName, methodName, _ := strings.Cut(strings.TrimPrefix(name, "/"), "/")
+	serviceName, methodName := split(name)
+	if len(serviceName) > maxNameLength || len(methodName) > maxNameLength {
+		return nil, nil
+	}
 	found, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(serviceName))
 	service, ok := found.(protoreflect.ServiceDescriptor)
 	if !ok {

@@ -68,6 +68,7 @@ func adopt(from *serviceconfig.Policy) func(*policy) {
 		assign(&p.backoff.initial, from.InitialBackoff)
 		assign(&p.backoff.max, from.MaxBackoff)
 		assign(&p.backoff.multiplier, from.Multiplier)
+		assign(&p.attemptTimeout, from.AttemptTimeout)
 		if from.HedgingDelay != nil {
 			// To gRPC no delay means at once, and so does a non-fatal failure.
 			p.hedging, p.backoff.initial = &hedging{delay: max(*from.HedgingDelay, time.Nanosecond)}, 0

@@ -34,6 +34,8 @@ const layeredConfig = `{
     {"name": [{"service": "a.A", "method": "Inherits"}], "retryPolicy": {"retryableStatusCodes": ["Canceled", "UNAVAILABLE"]}},
     {"name": [{"service": "a.A", "method": "NoPolicy"}], "timeout": "0s", "retryPolicy": null},
     {"name": [{"service": "a.A", "method": "NoCodes"}], "retryPolicy": {"maxAttempts": 5, "retryableStatusCodes": []}},
+    {"name": [{"service": " a.A", "method": "Spaced "}], "retryPolicy": {"maxAttempts": 2, "retryableStatusCodes": [14]}},
+    {"name": [], "retryPolicy": {"maxAttempts": 6, "retryableStatusCodes": [14]}},
     {"name": [{"service": "grpcretry.test.v1.TestService", "method": "FromAMixin"}]}
   ]
 }`
@@ -44,7 +46,7 @@ func TestServiceConfigNamesMatchAsInGRPC(t *testing.T) {
 	for name, opts := range map[string]options{"first": {config, four}, "last": {four, config}, "from Windows": {four, fromWindows}} {
 		bubble(t, name, func(t *testing.T) {
 			r := newRig(t, always(down), opts...)
-			for method, want := range map[string]int{"/a.A/Any": 7, "/a.A/Inherits": 4, "/a.A/NoPolicy": 1, "/a.A/NoCodes": 1, "/b.B/Any": 1} {
+			for method, want := range map[string]int{"/a.A/Any": 7, "/a.A/Inherits": 4, "/a.A/NoPolicy": 1, "/a.A/NoCodes": 1, "/a.A/Spaced": 2, "/b.B/Any": 1} {
 				assert.Equal(t, want, r.attemptsOf(method), method)
 			}
 		})
@@ -68,6 +70,16 @@ func TestServiceConfigFields(t *testing.T) {
 		assert.ErrorContains(t, r.call(), "deadline exceeded")
 		assert.Equal(t, 700*ms, r.elapsed())
 		r.saw(2)
+	})
+	bubble(t, "perAttemptRecvTimeout", func(t *testing.T) {
+		r := newRig(t, steps(stall), exactly, parse(t, forAll(`"retryPolicy": {"perAttemptRecvTimeout": "2s", "retryableStatusCodes": [14]}`)))
+		require.NoError(t, r.call())
+		r.sawAt(0, 2100*ms)
+	})
+	bubble(t, "a negative timeout is none", func(t *testing.T) {
+		r := newRig(t, always(after(time.Hour, step{})), parse(t, forAll(`"timeout": "-1s"`)))
+		require.NoError(t, r.call())
+		r.saw(1)
 	})
 	bubble(t, "hedgingPolicy", func(t *testing.T) {
 		r := newRig(t, steps(fail(codes.Aborted), stall, stall, down), parse(t, forAll(
@@ -124,10 +136,10 @@ var configMistakes = map[string]string{
 	``:                                "got empty input",
 	`{`:                               "$: want valid JSON",
 	`{"methodConfig": [],}`:           "line 1:21",
-	`{"timeout": 1, "timeout": 2}`:    "duplicate",
+	`{"other": 1, "other": 2}`:        "$.other: duplicate key",
 	"\xff\xfe{\x00}\x00":              "want JSON saved as UTF-8",
 	`[]`:                              "$: got a list, want an object",
-	`null`:                            "$: got nothing, want an object",
+	"{\n  'a'":                        "line 2:3",
 	`{"retryPolicy": {}}`:             "$.retryPolicy: misplaced, want it in a methodConfig entry",
 	`{"methodConfigs": []}`:           "$.methodConfigs: unknown key, want one of methodConfig,",
 	`{"methodConfig": {}}`:            "$.methodConfig: got an object, want a list",
@@ -140,13 +152,17 @@ var configMistakes = map[string]string{
 	forAll(`"retryPolicies": {}`):     entry + ".retryPolicies: unknown key",
 	forAll(`"timeout": "100ms"`):      entry + `.timeout: got "100ms", want a duration in seconds`,
 	forAll(`"timeout": 5`):            entry + ".timeout: got 5, want a duration",
-	forAll(`"timeout": "-1s"`):        entry + ".timeout: got \"-1s\"",
+	forAll(`"name": [{}]`):            entry + ".name: duplicate key",
 	forAll(`"Name": []`):              "repeats name",
 
 	forAll(`"retryPolicy": {}, "hedgingPolicy": {}`):                      entry + ": got both",
 	forAll(`"retryPolicy": {"maxAtempts": 3}`):                            entry + ".retryPolicy.maxAtempts: unknown key, want one of maxAttempts,",
 	forAll(`"retryPolicy": {"maxAttempts": 2.5}`):                         entry + ".retryPolicy.maxAttempts: got 2.5, want a whole number",
 	forAll(`"retryPolicy": {"maxAttempts": "many"}`):                      entry + ".retryPolicy.maxAttempts: got \"many\"",
+	forAll(`"retryPolicy": {"maxBackoff": "-1s"}`):                        entry + `.retryPolicy.maxBackoff: got "-1s"`,
+	forAll(`"retryPolicy": {"perAttemptRecvTimeout": 1}`):                 entry + ".retryPolicy.perAttemptRecvTimeout: got 1",
+	`{"methodConfig": [{"name": [{"service": "a", "method": " "}]}]}`:     entry + `.name[0].method: got " "`,
+	`{"methodConfig": [{"name": [{"service": " "}]}]}`:                    entry + `.name[0].service: got " "`,
 	forAll(`"retryPolicy": {"backoffMultiplier": 0}`):                     entry + ".retryPolicy.backoffMultiplier: got 0",
 	forAll(`"retryPolicy": {"retryableStatusCodes": [14, "BUSY"]}`):       entry + `.retryPolicy.retryableStatusCodes[1]: got "BUSY", want a status code`,
 	forAll(`"hedgingPolicy": {"nonFatalStatusCodes": [17]}`):              entry + ".hedgingPolicy.nonFatalStatusCodes[0]: got 17",

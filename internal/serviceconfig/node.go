@@ -1,141 +1,156 @@
 package serviceconfig
 
 import (
+	"encoding/json"
+	"errors"
 	"fmt"
-	"maps"
-	"math"
-	"slices"
 	"strconv"
 	"strings"
-	"time"
-
-	"google.golang.org/protobuf/encoding/protojson"
-	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/structpb"
 )
 
-// A node is a JSON value that knows its path. Reading one that is wrong records
-// the document's first error and gives a zero value, so parsing reads straight through.
+// A document is valid JSON text, and the first mistake found in it.
+type document struct {
+	text string
+	err  error
+}
+
+// A node is one value of a document. It is read in place, because a decoded tree
+// of small values takes hundreds of times the memory of its text.
+//
+// Reading a wrong value records the mistake and returns a zero value, so callers
+// check for an error only once, at the end.
 type node struct {
-	value *structpb.Value
-	path  string
-	err   *error
+	doc    *document
+	offset int    // of raw in the document
+	raw    string // empty for a field that is missing
+
+	missingKey string // if so; offset is then that of the object
 }
 
-func (n node) absent() bool {
-	_, null := n.value.GetKind().(*structpb.Value_NullValue)
-	return n.value == nil || null
-}
+const jsonSpace = " \t\r\n"
 
-func (n node) fail(problem string) {
-	if *n.err == nil {
-		*n.err = fmt.Errorf("%s: %s", n.path, problem)
+// parseJSON checks the syntax and returns the top-level value.
+func parseJSON(data []byte) (node, error) {
+	var value json.RawMessage
+	err := json.Unmarshal(data, &value)
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		read := string(data[:syntax.Offset])
+		line, column := 1+strings.Count(read, "\n"), len(read)-1-strings.LastIndexByte(read, '\n')
+		err = fmt.Errorf("line %d:%d: %w", line, column, err)
 	}
+	if err != nil {
+		return node{}, fmt.Errorf("$: want valid JSON: %w", err)
+	}
+	return (&document{text: string(value)}).root(), nil
 }
 
-func (n node) want(expected string) {
-	if *n.err != nil {
+func (d *document) root() node { return node{doc: d, raw: d.text} }
+
+func (n node) isAbsent() bool { return n.raw == "" || n.raw == "null" }
+func (n node) isObject() bool { return strings.HasPrefix(n.raw, "{") }
+func (n node) isList() bool   { return strings.HasPrefix(n.raw, "[") }
+func (n node) isString() bool { return strings.HasPrefix(n.raw, `"`) }
+
+// children yields the items of a list, or the keys and values of an object in
+// turn. It stops once the document has a mistake.
+func (n node) children(yield func(node) bool) {
+	if !n.isObject() && !n.isList() {
 		return
 	}
-	got := "nothing"
-	switch v := n.value.GetKind().(type) {
-	case *structpb.Value_StructValue:
-		got = "an object"
-	case *structpb.Value_ListValue:
-		got = "a list"
-	case *structpb.Value_StringValue:
-		got = fmt.Sprintf("%.80q", v.StringValue)
-	case *structpb.Value_NumberValue, *structpb.Value_BoolValue:
-		got = fmt.Sprint(n.value.AsInterface())
+	for rest := n.raw[1:]; rest != "" && n.doc.err == nil; {
+		rest = strings.TrimLeft(rest, jsonSpace)
+		end := endOfValue(rest)
+		child := node{doc: n.doc, offset: n.offset + len(n.raw) - len(rest), raw: strings.TrimRight(rest[:end], jsonSpace)}
+		if child.raw == "" || !yield(child) {
+			return
+		}
+		rest = rest[end+1:]
 	}
-	n.fail("got " + got + ", want " + expected)
 }
 
-// fold makes maxAttempts, MaxAttempts and max_attempts one name, since gRPC's
-// parsers between them accept all three.
-func fold(name string) string { return strings.ToLower(strings.ReplaceAll(name, "_", "")) }
-
-// object returns the fields with the given keys, and hands any other to unknown.
-func (n node) object(unknown func(field node, key string, keys []string), keys ...string) map[string]node {
-	fields := make(map[string]node, len(keys))
-	for _, key := range keys {
-		fields[key] = node{path: n.path + "." + key, err: n.err}
-	}
-	if n.value.GetStructValue() == nil {
-		n.want("an object")
-	}
-	values := n.value.GetStructValue().GetFields()
-	for _, key := range slices.Sorted(maps.Keys(values)) {
-		field := node{values[key], n.path + "." + strings.Trim(fmt.Sprintf("%.80q", key), `"`), n.err}
-		switch i := slices.IndexFunc(keys, func(known string) bool { return fold(known) == fold(key) }); {
-		case i < 0:
-			unknown(field, key, keys)
-		case fields[keys[i]].value != nil:
-			field.fail("repeats " + keys[i] + ", want it once")
-		default:
-			fields[keys[i]] = field
+// endOfValue returns the index of the comma, colon or bracket after the value
+// that text starts with.
+func endOfValue(text string) int {
+	depth, inString := 0, false
+	for i := 0; ; i++ {
+		switch c := text[i]; {
+		case c == '\\':
+			i++
+		case c == '"':
+			inString = !inString
+		case inString:
+		case depth == 0 && strings.IndexByte(",:]}", c) >= 0:
+			return i
+		case c == '[' || c == '{':
+			depth++
+		case c == ']' || c == '}':
+			depth--
 		}
 	}
-	return fields
 }
 
-func (n node) list() []node {
-	if !n.absent() && n.value.GetListValue() == nil {
-		n.want("a list")
+// members yields each key of an object with its value.
+func (n node) members(yield func(string, node) bool) {
+	var key node
+	for child := range n.children {
+		if key.raw == "" {
+			key = child
+			continue
+		}
+		if !yield(key.unquoted(), child) {
+			return
+		}
+		key = node{}
 	}
-	var items []node
-	for i, value := range n.value.GetListValue().GetValues() {
-		items = append(items, node{value, n.path + "[" + strconv.Itoa(i) + "]", n.err})
-	}
-	return items
 }
 
-func (n node) text() string {
-	if _, ok := n.value.GetKind().(*structpb.Value_StringValue); !ok && !n.absent() {
-		n.want("a string")
+// unquoted returns the text of a string, and "" for any other value.
+func (n node) unquoted() string {
+	if !n.isString() {
+		return ""
 	}
-	return n.value.GetStringValue()
+	if !strings.Contains(n.raw, `\`) {
+		return n.raw[1 : len(n.raw)-1]
+	}
+	var text string
+	_ = json.Unmarshal([]byte(n.raw), &text) // the syntax has been checked
+	return text
 }
 
-// number also reads a quoted one, as protobuf's JSON does. Anything else is NaN.
-func (n node) number() float64 {
-	if v, ok := n.value.GetKind().(*structpb.Value_NumberValue); ok {
-		return v.NumberValue
+// path finds the node again from the top, since only a mistake needs a path.
+func (n node) path() string {
+	path := "$"
+	for at := n.doc.root(); at.offset != n.offset; {
+		var step string
+		at, step = at.childAround(n.offset)
+		path += step
 	}
-	if f, err := strconv.ParseFloat(n.value.GetStringValue(), 64); err == nil && !math.IsInf(f, 0) {
-		return f
+	if n.missingKey != "" {
+		path += "." + n.missingKey
 	}
-	return math.NaN()
+	return path
 }
 
-func (n node) positive() float64 {
-	f := n.number()
-	if math.IsNaN(f) || f <= 0 {
-		n.want("a number above 0")
+// childAround returns the child that holds the offset, and its part of a path.
+func (n node) childAround(offset int) (child node, step string) {
+	var previous node
+	index := 0
+	for child = range n.children {
+		if offset < child.offset+len(child.raw) {
+			break
+		}
+		previous = child
+		index++
 	}
-	return f
+	if n.isList() {
+		return child, "[" + strconv.Itoa(index) + "]"
+	}
+	return child, "." + strings.Trim(fmt.Sprintf("%.80q", previous.unquoted()), `"`)
 }
 
-func (n node) count() int {
-	f := n.number()
-	if f < 1 || f != math.Trunc(f) {
-		n.want("a whole number, at least 1")
+// fail records a mistake at the node, unless there was an earlier one.
+func (n node) fail(problem string) {
+	if n.doc.err == nil {
+		n.doc.err = fmt.Errorf("%s: %s", n.path(), problem)
 	}
-	return int(min(f, math.MaxInt32))
-}
-
-func (n node) duration() time.Duration {
-	var d durationpb.Duration
-	if err := protojson.Unmarshal([]byte(strconv.Quote(n.value.GetStringValue())), &d); err != nil || d.AsDuration() < 0 {
-		n.want(`a duration in seconds, such as "0.1s"`)
-	}
-	return d.AsDuration()
-}
-
-// optional returns nil for an absent value.
-func optional[T any](n node, read func(node) T) *T {
-	if n.absent() {
-		return nil
-	}
-	return new(read(n))
 }

@@ -3,16 +3,16 @@ package serviceconfig
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"reflect"
 	"slices"
+	"strings"
 	"time"
 	"unicode/utf8"
 
 	"google.golang.org/grpc/codes"
-	"google.golang.org/protobuf/encoding/protojson"
-	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/grpcretry/grpcretry/internal/protoinfo"
 )
@@ -37,6 +37,7 @@ type Policy struct {
 	Codes                      []codes.Code // sorted
 	InitialBackoff, MaxBackoff *time.Duration
 	Multiplier                 *float64
+	AttemptTimeout             *time.Duration // perAttemptRecvTimeout
 	HedgingDelay               *time.Duration
 }
 
@@ -54,108 +55,140 @@ func Parse(data []byte) (*Config, error) {
 	if data = bytes.TrimPrefix(data, []byte("\ufeff")); len(bytes.TrimSpace(data)) == 0 {
 		return nil, errors.New("got empty input, want a JSON object")
 	}
-	// Unlike encoding/json, this refuses a repeated key, which would drop a policy.
-	var document structpb.Value
-	if err := protojson.Unmarshal(data, &document); err != nil {
-		return nil, fmt.Errorf("$: want valid JSON: %w", err)
-	}
-
-	var err error
-	fields := node{&document, "$", &err}.object(passOver, "methodConfig", "retryThrottling")
-	config := &Config{Methods: methods(fields["methodConfig"]), Throttling: optional(fields["retryThrottling"], throttling)}
+	root, err := parseJSON(data)
 	if err != nil {
 		return nil, err
+	}
+	top := root.object(&topSchema)
+	config := &Config{
+		Methods:    readMethods(top.get("methodConfig")),
+		Throttling: optional(top.get("retryThrottling"), readThrottling),
+	}
+	if root.doc.err != nil {
+		return nil, root.doc.err
 	}
 	return config, nil
 }
 
-func methods(n node) map[string]Method {
-	methods, paths := map[string]Method{}, map[string]string{}
-	for _, entry := range n.list() {
-		fields := entry.object(passOver, "name", "timeout", "retryPolicy", "hedgingPolicy")
-		m := Method{Timeout: optional(fields["timeout"], node.duration), Policy: optional(fields["retryPolicy"], retryPolicy)}
-		if hedging := optional(fields["hedgingPolicy"], hedgingPolicy); hedging != nil {
-			if m.Policy != nil {
-				entry.fail("got both retryPolicy and hedgingPolicy, want one")
+func readMethods(entries node) map[string]Method {
+	methods := map[string]Method{}
+	for entry := range entries.items {
+		method, names := readEntry(entry)
+		for item := range names.items {
+			name := readName(item)
+			// The test with != spares an entry's own repeats the cost of DeepEqual.
+			if earlier, ok := methods[name]; ok && earlier != method && !reflect.DeepEqual(earlier, method) {
+				item.fail("duplicate of " + firstPathOf(entries, name) + " with other settings, want one entry for a name")
 			}
-			m.Policy = hedging
-		}
-		names := fields["name"].list()
-		if len(names) == 0 && m != (Method{}) {
-			fields["name"].fail("names no method, want at least one item; [{}] means every method")
-		}
-		for _, item := range names {
-			key := name(item)
-			if earlier, ok := methods[key]; ok && !reflect.DeepEqual(earlier, m) {
-				item.fail("duplicate of " + paths[key] + " with other settings, want one entry for a name")
-			}
-			methods[key], paths[key] = m, item.path
+			methods[name] = method
 		}
 	}
 	return methods
 }
 
-func name(n node) string {
-	fields := n.object(refuse, "service", "method")
-	service, method := fields["service"].text(), fields["method"].text()
-	switch {
-	case service == "" && method == "":
+// firstPathOf returns the path of the first item that gives the name.
+func firstPathOf(entries node, name string) string {
+	for entry := range entries.items {
+		f := entry.object(&entrySchema)
+		for item := range f.get("name").items {
+			if readName(item) == name {
+				return item.path()
+			}
+		}
+	}
+	return ""
+}
+
+func readEntry(n node) (method Method, names node) {
+	f := n.object(&entrySchema)
+	// grpc-go ignores a negative timeout.
+	if timeout := optional(f.get("timeout"), node.signedDuration); timeout != nil && *timeout >= 0 {
+		method.Timeout = timeout
+	}
+	retry, hedging := optional(f.get("retryPolicy"), readRetryPolicy), optional(f.get("hedgingPolicy"), readHedgingPolicy)
+	if retry != nil && hedging != nil {
+		n.fail("got both retryPolicy and hedgingPolicy, want one")
+	}
+	method.Policy = cmp.Or(retry, hedging)
+
+	// An empty list is a way to switch an entry off. No list at all is an oversight.
+	if names = f.get("name"); names.isAbsent() && method != (Method{}) {
+		names.fail("names no method, want at least one item; [{}] means every method")
+	}
+	return method, names
+}
+
+func readName(n node) string {
+	f := n.object(&nameSchema)
+	service, method := readNamePart(f.get("service")), readNamePart(f.get("method"))
+	if service == "" && method == "" {
 		return ""
-	case !protoinfo.WellFormed("/" + service + "/"):
-		fields["service"].want(`a name such as "pkg.Service"`)
-	case !protoinfo.WellFormed("/" + service + "/" + method):
-		fields["method"].want(`a name such as "Get", or none for the whole service`)
 	}
-	return "/" + service + "/" + method
+	name := "/" + service + "/" + method
+	switch {
+	case !protoinfo.WellFormed(strings.TrimSuffix(name, method)):
+		f.get("service").failWanting(`a name such as "pkg.Service"`)
+	case !protoinfo.WellFormed(name):
+		f.get("method").failWanting(`a name such as "Get", or none for the whole service`)
+	}
+	return name
 }
 
-func retryPolicy(n node) Policy {
-	fields := n.object(refuse, "maxAttempts", "initialBackoff", "maxBackoff", "backoffMultiplier", "retryableStatusCodes")
+// readNamePart trims stray spaces. It leaves a part that is all spaces to be
+// refused, since an empty one would widen the entry to every method.
+func readNamePart(n node) string {
+	text := n.text()
+	return cmp.Or(strings.TrimSpace(text), text)
+}
+
+func readRetryPolicy(n node) Policy {
+	f := n.object(&retrySchema)
 	return Policy{
-		MaxAttempts:    optional(fields["maxAttempts"], node.count),
-		InitialBackoff: optional(fields["initialBackoff"], node.duration),
-		MaxBackoff:     optional(fields["maxBackoff"], node.duration),
-		Multiplier:     optional(fields["backoffMultiplier"], node.positive),
-		Codes:          statusCodes(fields["retryableStatusCodes"]),
+		MaxAttempts:    optional(f.get("maxAttempts"), node.positiveInt),
+		InitialBackoff: optional(f.get("initialBackoff"), node.duration),
+		MaxBackoff:     optional(f.get("maxBackoff"), node.duration),
+		Multiplier:     optional(f.get("backoffMultiplier"), node.positiveNumber),
+		AttemptTimeout: optional(f.get("perAttemptRecvTimeout"), node.duration),
+		Codes:          readCodes(f.get("retryableStatusCodes")),
 	}
 }
 
-func hedgingPolicy(n node) Policy {
-	fields := n.object(refuse, "maxAttempts", "hedgingDelay", "nonFatalStatusCodes")
-	p := Policy{
-		MaxAttempts:  optional(fields["maxAttempts"], node.count),
-		HedgingDelay: optional(fields["hedgingDelay"], node.duration),
-		Codes:        statusCodes(fields["nonFatalStatusCodes"]),
+func readHedgingPolicy(n node) Policy {
+	f := n.object(&hedgingSchema)
+	return Policy{
+		MaxAttempts:  optional(f.get("maxAttempts"), node.positiveInt),
+		HedgingDelay: cmp.Or(optional(f.get("hedgingDelay"), node.duration), new(time.Duration)),
+		Codes:        readCodes(f.get("nonFatalStatusCodes")),
 	}
-	if p.HedgingDelay == nil {
-		p.HedgingDelay = new(time.Duration)
-	}
-	return p
 }
 
-func throttling(n node) Throttling {
-	fields := n.object(refuse, "maxTokens", "tokenRatio")
-	return Throttling{MaxTokens: fields["maxTokens"].positive(), TokenRatio: fields["tokenRatio"].positive()}
+func readThrottling(n node) Throttling {
+	f := n.object(&throttlingSchema)
+	return Throttling{MaxTokens: f.get("maxTokens").positiveNumber(), TokenRatio: f.get("tokenRatio").positiveNumber()}
 }
 
-func statusCodes(n node) []codes.Code {
+func readCodes(n node) []codes.Code {
 	var list []codes.Code
-	for _, item := range n.list() {
-		if code := statusCode(item); code != codes.OK {
+	for item := range n.items {
+		if code := readCode(item); code != codes.OK && !slices.Contains(list, code) {
 			list = append(list, code)
 		}
 	}
 	slices.Sort(list)
-	return slices.Compact(list)
+	return list
 }
 
-func statusCode(n node) codes.Code {
-	text, number := fold(n.value.GetStringValue()), n.number()
+// readCode reads null as OK, as grpc-go does.
+func readCode(n node) codes.Code {
+	if n.isAbsent() {
+		return codes.OK
+	}
+	name, number := normalize(n.unquoted()), n.number()
 	for code := range codes.Unauthenticated + 1 {
-		if number == float64(code) || text == fold(code.String()) || code == codes.Canceled && text == "cancelled" {
+		if number == float64(code) || strings.EqualFold(name, code.String()) || code == codes.Canceled && name == "cancelled" {
 			return code
 		}
 	}
-	n.want(`a status code, such as "UNAVAILABLE" or 14`)
+	n.failWanting(`a status code, such as "UNAVAILABLE" or 14`)
 	return codes.OK
 }

@@ -2,17 +2,17 @@ package grpcretry
 
 import (
 	"context"
-	"database/sql/driver"
 	"errors"
 	"net/http"
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	"github.com/grpcretry/grpcretry/internal/lost"
 )
 
 // Class says what an error means for the call.
@@ -54,7 +54,9 @@ type Attempt struct {
 //  4. An [*UpstreamError]: Retryable for 429 and 500 to 504, else Terminal.
 //  5. A status: Retryable for Unavailable and ResourceExhausted, unless it
 //     reports a message-size limit; else Terminal.
-//  6. [driver.ErrBadConn], or a refused, reset or broken connection: Retryable.
+//  6. A lost connection, as net, net/http or an SQL driver reports it: Retryable.
+//     So is a transport's own timeout, such as http.Client.Timeout, which rule 1
+//     leaves out. A bare io.EOF, an unknown host and a bad certificate are not.
 //  7. Anything else, and nil: Terminal.
 //
 // Of several joined statuses the first counts, as it does for status.Code.
@@ -89,7 +91,7 @@ func classify(err error, retryCodes []codes.Code) Class {
 	if st != nil {
 		return retryableIf(listed && !isSizeLimit(st))
 	}
-	return retryableIf(slices.ContainsFunc(connectionErrors, func(target error) bool { return errors.Is(err, target) }))
+	return retryableIf(lost.Connection(err))
 }
 
 func retryableIf(ok bool) Class {
@@ -104,14 +106,7 @@ func isStopCode(code codes.Code) bool {
 }
 
 func isContextError(err error) bool {
-	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
-}
-
-var connectionErrors = []error{
-	driver.ErrBadConn,
-	syscall.ECONNREFUSED, syscall.ECONNRESET, syscall.ECONNABORTED, syscall.EPIPE,
-	// Winsock's refused, reset and aborted, which the names above do not match.
-	syscall.Errno(10061), syscall.Errno(10054), syscall.Errno(10053),
+	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) && !lost.Timeout(err)
 }
 
 // Only its text tells a size limit from a quota. These cover Go, Java, C-core,

@@ -3,70 +3,87 @@ package grpcretry
 import (
 	"errors"
 	"math"
-	"math/rand/v2"
 	"strconv"
 	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
+
+	"github.com/grpcretry/grpcretry/internal/decision"
 )
 
-type backoff struct {
-	initial, max       time.Duration
-	multiplier, jitter float64
-}
-
-// delay returns the wait that follows n earlier ones.
-func (b backoff) delay(n int) time.Duration {
-	if b.initial == 0 { // zero times an overflowed power is NaN
-		return 0
+// WithBackoff makes the wait before retry n min(initial × multiplier^(n-1), max),
+// before jitter. The defaults are 100 ms and 5 s. An initial of zero retries at once.
+func WithBackoff(initial, max time.Duration) Option { //nolint:revive // The builtin is not needed here.
+	if initial < 0 || max < initial {
+		return invalid("WithBackoff(%v, %v): want 0 <= initial <= max", initial, max)
 	}
-	base := min(float64(b.initial)*math.Pow(b.multiplier, float64(n)), float64(b.max))
-	return saturate(base * (1 + b.jitter*(2*rand.Float64()-1)))
+	return setting(func(p *policy) { p.Backoff.Initial, p.Backoff.Max = initial, max })
 }
 
-// stretch makes a server's delay up to 20% longer, so that the clients it was
-// sent to do not all return together. It stays well inside the time left.
-func (b backoff) stretch(asked, left time.Duration) time.Duration {
-	return asked + spread(saturate(float64(asked)*min(b.jitter, 0.2)), left-asked)
-}
-
-// spread returns a random part of width, and less than half of the time left.
-func spread(width, left time.Duration) time.Duration {
-	if width = min(width, left/2); width <= 0 {
-		return 0
+// WithMultiplier sets how much the backoff grows with each retry. The default
+// is 2 and the least is 1.
+func WithMultiplier(f float64) Option {
+	if !within(f, 1, math.MaxFloat64) {
+		return invalid("WithMultiplier(%v): want a finite number, at least 1", f)
 	}
-	return rand.N(width)
+	return setting(func(p *policy) { p.Backoff.Multiplier = f })
 }
 
-// forever is the time left to a call with no deadline.
-const forever = time.Duration(math.MaxInt64)
-
-// saturate caps a wait just short of forever.
-func saturate(nanoseconds float64) time.Duration {
-	if nanoseconds >= float64(forever) {
-		return forever - 1
+// WithJitter varies each backoff by ± the fraction f, from 0 to 1. The default
+// is 0.2. A delay that the server asks for only ever grows, by at most f and 20%.
+func WithJitter(f float64) Option {
+	if !within(f, 0, 1) {
+		return invalid("WithJitter(%v): want 0 to 1", f)
 	}
-	return time.Duration(nanoseconds)
+	return setting(func(p *policy) { p.Backoff.Jitter = f })
 }
 
-// pushback returns the delay that the server asked for, if it did. A negative
-// one means do not retry.
-func pushback(a Attempt) (time.Duration, bool) {
-	if values := a.Trailer["grpc-retry-pushback-ms"]; len(values) > 0 {
+// WithMaxPushback ends a call at once, with [ErrPushback], if the server asks it
+// to wait longer than d. The default is a minute. With zero, any wait is too long.
+func WithMaxPushback(d time.Duration) Option {
+	return duration("WithMaxPushback", d, func(p *policy) { p.MaxPushback = d })
+}
+
+const (
+	pushbackKey = "grpc-retry-pushback-ms"
+
+	// To gRFC A6 any negative pushback means do not retry. The server interceptors
+	// send two, so that a watch can outlive an outage further down.
+	neverRetry      = "-1"
+	retriedDownward = "-2"
+)
+
+// pushbackOf returns what the server said about retrying.
+func pushbackOf(a Attempt) decision.Pushback {
+	if values := a.Trailer[pushbackKey]; len(values) > 0 {
 		ms, err := strconv.ParseInt(values[0], 10, 64)
 		if err != nil || ms < 0 || len(values) > 1 {
-			return -1, true
+			return decision.Pushback{Kind: decision.DoNotRetry}
 		}
-		return saturate(float64(ms) * float64(time.Millisecond)), true
+		return decision.Pushback{Kind: decision.Exactly, Delay: decision.Saturate(float64(ms) * float64(time.Millisecond))}
 	}
-	for _, detail := range statusOf(a.Err).Details() {
+	if delay, ok := leastWait(a.Err); ok {
+		return decision.Pushback{Kind: decision.AtLeast, Delay: min(delay, math.MaxInt64-1)}
+	}
+	return decision.Pushback{}
+}
+
+// leastWait returns the delay in a RetryInfo detail or an [UpstreamError].
+func leastWait(err error) (time.Duration, bool) {
+	for _, detail := range statusOf(err).Details() {
 		info, _ := detail.(*errdetails.RetryInfo)
 		if delay := info.GetRetryDelay(); delay != nil && delay.AsDuration() >= 0 {
 			return delay.AsDuration(), true
 		}
 	}
-	if upstream, _ := errors.AsType[*UpstreamError](a.Err); upstream != nil && upstream.RetryAfter > 0 {
+	if upstream, _ := errors.AsType[*UpstreamError](err); upstream != nil && upstream.RetryAfter > 0 {
 		return upstream.RetryAfter, true
 	}
 	return 0, false
+}
+
+// saysRetriedDownward reports whether the server has given up on a server of its own.
+func saysRetriedDownward(a Attempt) bool {
+	values := a.Trailer[pushbackKey]
+	return len(values) == 1 && values[0] == retriedDownward
 }

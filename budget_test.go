@@ -1,8 +1,12 @@
 package grpcretry_test
 
 import (
+	"errors"
+	"fmt"
+	"math"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -26,7 +30,7 @@ func failsFirstAttempts(a testserver.Attempt) step {
 	return step{}
 }
 
-func TestOnlyRetriesThatFailAreCharged(t *testing.T) {
+func TestOnlyCallsThatRetriesFailToSaveAreCharged(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
 		notFound := fail(codes.NotFound)
 		r := newRig(t, steps(down, step{}, down, notFound, down, down, down, down, step{}, down, down), noBackoff, grpcretry.WithBudget(0, 2))
@@ -42,58 +46,160 @@ func TestOnlyRetriesThatFailAreCharged(t *testing.T) {
 }
 
 func TestSuccessesEarnRetries(t *testing.T) {
-	eachShape(t, func(t *testing.T, call shape) {
-		r := newRig(t, steps(step{}, down, step{}, down), noBackoff, grpcretry.WithBudget(0.5, 0))
-		require.NoError(t, call(t.Context(), r))
-		require.ErrorIs(t, call(t.Context(), r), grpcretry.ErrBudgetExhausted)
-		require.NoError(t, call(t.Context(), r))
-		require.NoError(t, call(t.Context(), r))
-		r.saw(5)
-	})
+	for name, answer := range map[string]step{"OK": {}, "NotFound": fail(codes.NotFound)} {
+		t.Run(name, func(t *testing.T) {
+			eachShape(t, func(t *testing.T, call shape) {
+				r := newRig(t, steps(down, answer, down, answer, down), noBackoff, grpcretry.WithBudget(0.5, 0))
+				for range 2 {
+					require.ErrorIs(t, call(t.Context(), r), grpcretry.ErrBudgetExhausted)
+					require.ErrorIs(t, call(t.Context(), r), answer.Err)
+				}
+				require.NoError(t, call(t.Context(), r))
+				r.saw(6)
+			})
+		})
+	}
+}
+
+// burst makes n calls at once, and returns how many failed.
+func burst(n int, call func() error) int {
+	var calls sync.WaitGroup
+	var failed atomic.Int32
+	for range n {
+		calls.Go(func() {
+			if call() != nil {
+				failed.Add(1)
+			}
+		})
+	}
+	calls.Wait()
+	return int(failed.Load())
+}
+
+// failsFor plays a step from now until d has passed.
+func failsFor(d time.Duration, s step) testserver.Script {
+	end := time.Now().Add(d)
+	return func(a testserver.Attempt) step {
+		if a.At.Before(end) {
+			return s
+		}
+		return step{}
+	}
 }
 
 func TestABurstOnANewConnectionKeepsItsRetries(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
-		r := newRig(t, failsFirstAttempts)
-		var calls sync.WaitGroup
-		for range 2000 {
-			calls.Go(func() { assert.NoError(t, call(t.Context(), r)) })
-		}
-		calls.Wait()
-		r.saw(4000)
+		r := newRig(t, failsFor(140*ms, down))
+		assert.Zero(t, burst(1000, func() error { return call(t.Context(), r) }))
+		r.saw(3000)
 	})
 }
 
-func TestAQuietClientKeepsItsRetries(t *testing.T) {
-	bubble(t, "through an hour's outage", func(t *testing.T) {
+func TestTwentyQuickFailingCallsGetTheirAttempts(t *testing.T) {
+	for _, limit := range []int{2, 3, 10} {
+		bubble(t, fmt.Sprint(limit), func(t *testing.T) {
+			r := newRig(t, always(down), grpcretry.WithBackoff(ms, 10*ms), grpcretry.WithMaxAttempts(limit))
+			for range 20 {
+				require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
+			}
+			r.saw(20 * limit)
+		})
+	}
+}
+
+func TestAnAdmittedCallKeepsItsAttempts(t *testing.T) {
+	for name, backoff := range map[string]grpcretry.Option{"default backoff": exactly, "no backoff": noBackoff} {
+		bubble(t, name, func(t *testing.T) {
+			r := newRig(t, always(after(100*ms, down)), backoff, grpcretry.WithMaxAttempts(75))
+			assertGaveUp(t, r.call(), grpcretry.ErrMaxAttempts, 75, codes.Unavailable)
+			r.saw(75)
+		})
+	}
+	for name, c := range map[string]struct {
+		failure step
+		backoff grpcretry.Option
+	}{"no backoff": {down, noBackoff}, "pushback of zero": {pushback("0"), exactly}} {
+		bubble(t, "but not with no limit and "+name, func(t *testing.T) {
+			r := newRig(t, always(c.failure), c.backoff, grpcretry.WithMaxAttempts(math.MaxInt))
+			assertGaveUp(t, r.call(), grpcretry.ErrBudgetExhausted, 101, codes.Unavailable)
+			r.saw(101)
+		})
+	}
+}
+
+// drainBudget fails calls until the budget refuses one.
+func (r *rig) drainBudget() {
+	r.t.Helper()
+	for range 100 {
+		if errors.Is(r.call(noBackoff), grpcretry.ErrBudgetExhausted) {
+			return
+		}
+	}
+	r.t.Fatal("the budget refused no call")
+}
+
+func TestAQuietClientHasItsRetriesBackInAMinute(t *testing.T) {
+	bubble(t, "all of them", func(t *testing.T) {
 		r := newRig(t, always(down))
-		for range 720 {
-			require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
-			time.Sleep(5 * time.Second)
-		}
-		r.saw(3 * 720)
+		r.drainBudget()
+		r.saw(50*3 + 1)
+		time.Sleep(time.Minute)
+		r.drainBudget()
+		r.saw(2 * (50*3 + 1))
 	})
 }
 
-func TestTheBudgetBelongsToTheConnection(t *testing.T) {
-	bubble(t, "not to the interceptor", func(t *testing.T) {
+func TestARefusedCallWaitsOnlyIfItsScheduleIsLong(t *testing.T) {
+	patient := grpcretry.WithMaxAttempts(8)
+	for name, c := range map[string]struct {
+		opts []grpc.CallOption
+		took time.Duration
+	}{
+		"the default":          {nil, 0},
+		"0.7 s of backoff":     {[]grpc.CallOption{grpcretry.WithMaxAttempts(4)}, 0},
+		"1.5 s of backoff":     {[]grpc.CallOption{grpcretry.WithMaxAttempts(5)}, 1500 * ms},
+		"more than the window": {[]grpc.CallOption{patient}, 7 * time.Second},
+		"no limit":             {[]grpc.CallOption{grpcretry.WithMaxAttempts(math.MaxInt)}, 7 * time.Second},
+		"a nearer deadline":    {[]grpc.CallOption{patient, grpcretry.WithCallTimeout(3 * time.Second)}, 3 * time.Second},
+		"no window":            {[]grpc.CallOption{patient, grpcretry.WithReconnectWait(0)}, 0},
+	} {
+		bubble(t, name, func(t *testing.T) {
+			r := newRig(t, always(down))
+			r.drainBudget()
+			assertGaveUp(t, r.call(c.opts...), grpcretry.ErrBudgetExhausted, 1, codes.Unavailable)
+			assertBetween(t, r.elapsed(), max(0, c.took-300*ms), c.took)
+			r.saw(151 + 1)
+		})
+	}
+	bubble(t, "not once the window is over", func(t *testing.T) {
+		r := newRig(t, always(down))
+		r.drainBudget()
+		time.Sleep(7 * time.Second)
+		require.ErrorIs(t, r.call(patient), grpcretry.ErrBudgetExhausted)
+		assert.Equal(t, 7*time.Second, r.elapsed())
+		r.saw(151 + 1)
+	})
+	bubble(t, "until successes admit it", func(t *testing.T) {
+		events, observer := observe()
+		r := newRig(t, failsFor(time.Second, down))
+		r.drainBudget()
+		time.AfterFunc(2*time.Second, func() { assert.Zero(t, burst(10, func() error { return r.call() })) })
+		require.NoError(t, r.call(patient, observer))
+		assertBetween(t, r.elapsed(), 2*time.Second, 2300*ms)
+		assert.Equal(t, []string{"retry", "end"}, kinds(events.all()))
+		assert.Equal(t, grpcretry.CauseBudget, events.all()[0].Cause)
+		r.saw(151 + 10 + 2)
+	})
+}
+
+func TestEachMethodOfAConnectionHasItsOwnBudget(t *testing.T) {
+	bubble(t, "whichever interceptor it has", func(t *testing.T) {
 		shared := interceptors(noBackoff)
 		broken, other := dialRig(t, testserver.Start(always(down)), shared...), dialRig(t, testserver.Start(always(down)), shared...)
-		for range 60 {
-			require.Error(t, broken.call())
-		}
-		broken.saw(60 + 100)
-		require.ErrorIs(t, shapes["bidi"](t.Context(), broken), grpcretry.ErrBudgetExhausted, "streams share it")
-		require.ErrorIs(t, other.call(), grpcretry.ErrMaxAttempts)
-		other.saw(3)
-	})
-	bubble(t, "one for each setting", func(t *testing.T) {
-		r := dialRig(t, testserver.Start(always(down)),
-			grpc.WithUnaryInterceptor(grpcretry.UnaryClientInterceptor(noBackoff, grpcretry.WithBudget(0, 1))),
-			grpc.WithStreamInterceptor(grpcretry.StreamClientInterceptor(noBackoff)))
-		require.ErrorIs(t, r.call(), grpcretry.ErrBudgetExhausted)
-		require.ErrorIs(t, shapes["bidi"](t.Context(), r), grpcretry.ErrMaxAttempts)
-		r.saw(2 + 3)
+		broken.drainBudget()
+		assert.Equal(t, 3, broken.attemptsOf(service+"Get"))
+		assert.Equal(t, 3, other.attemptsOf(unaryMethod))
+		assert.Equal(t, 1, broken.attemptsOf(unaryMethod))
 	})
 }
 

@@ -2,48 +2,53 @@ package grpcretry
 
 import (
 	"context"
-	"strconv"
+	"errors"
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/metadata"
 
-	"github.com/grpcretry/grpcretry/internal/budget"
+	"github.com/grpcretry/grpcretry/internal/decision"
+	"github.com/grpcretry/grpcretry/internal/route"
+	"github.com/grpcretry/grpcretry/internal/target"
 )
 
-// A call is what lasts from one attempt to the next. One goroutine uses it at a time.
+// A call is what lasts from one attempt to the next. It carries out the decision's
+// verdicts, for every kind of call. One goroutine uses it at a time.
 type call struct {
 	ctx    context.Context
 	cancel context.CancelFunc // set if there is a call timeout
 	policy *policy
 	method string
 	opts   callOptions
-	cc     *grpc.ClientConn
-	conn   *connection // nil under Do
 
-	attempts    int // started, since the count last started over
-	backoffs    int // waits since the backoff last started over
-	last        error
-	ticket      budget.Ticket
-	outageStart time.Time // of the outage that this attempt is waiting out
-	notBefore   time.Time // the server asked for no attempt sooner
-	refused     bool      // the server asked for no more attempts
-	err         error     // set by next
+	target *target.Target   // nil under the package's Do
+	conn   *grpc.ClientConn // nil unless it is a real one
+	route  *route.Call      // nil unless the program has package steer
 
-	// For the end event.
-	eventful bool
-	earlier  int // attempts before the count started over
-	hedges   int
-	waited   time.Duration
-	reason   error
+	state   decision.Call
+	started time.Time // the attempt in progress
+	last    error     // the latest retryable failure
+	history history
 }
 
-// dialed returns the call's ClientConn, or nil if it has none that can be used.
-func (c *call) dialed() *grpc.ClientConn {
-	if c.conn == nil || !c.conn.dialed {
-		return nil
+// run is the retry loop of a call whose attempts are function calls. try returns
+// nil for a success.
+func (c *call) run(try func() *failure) (err error) {
+	err = errPanicked // unless a return below replaces it
+	defer func() { c.end(err) }()
+	if err := c.begin(); err != nil {
+		return err
 	}
-	return c.cc
+	for {
+		f := try()
+		if f == nil {
+			c.succeeded()
+			return nil
+		}
+		if err := c.retry(f, EventRetry); err != nil {
+			return err
+		}
+	}
 }
 
 // begin starts the first attempt, or returns why there can be none.
@@ -54,138 +59,130 @@ func (c *call) begin() error {
 	if d := c.policy.callTimeout; d > 0 {
 		c.ctx, c.cancel = context.WithTimeout(c.ctx, d)
 	}
-	if reason := c.interruption(false); reason != nil {
+	if c.route != nil {
+		c.route.Context, c.ctx = c.ctx, c.route
+	}
+	c.started = time.Now()
+	c.state.Deadline, _ = c.ctx.Deadline()
+	if reason := c.contextError(c.started); reason != nil {
 		return interruptedBy(reason, nil)
 	}
-	if c.policy.atMostOnce {
-		forbidRepeat(c.ctx)
+	if c.policy.AtMostOnce {
+		enclosing(c.ctx).noteAtMostOnceCall()
 	}
-	c.attempts = 1
+	c.state.Attempts = 1
 	return nil
 }
 
-// next drives a call whose attempts are function calls. It takes the failure of
-// the last attempt, or nil, and reports whether to make another. Once it says no,
-// err is the outcome.
-func (c *call) next(f *failure) bool {
-	switch {
-	case c.attempts == 0:
-		c.err = c.begin()
-	case f != nil:
-		c.err = c.retry(f, EventRetry)
-	default:
-		c.succeeded()
-		c.end(nil)
-		return false
-	}
-	if c.err != nil {
-		c.end(c.err)
-	}
-	return c.err == nil
-}
-
-// retry carries out the decision on f. It returns nil when the next attempt
-// should start, and otherwise the call's error.
+// retry carries out the verdict on f. It returns nil when the next attempt should
+// start, and otherwise the call's error.
 func (c *call) retry(f *failure, kind EventKind) error {
+	c.emitReplicaChanges()
 	v := c.decide(f)
-	if v.err == nil {
-		c.emit(Event{Kind: kind, Attempt: f.Attempt, Delay: v.wait, Cause: v.cause})
-		v = c.wait(v)
+	if v.Action != decision.Stop {
+		c.emitRetry(kind, f, v)
 	}
-	c.reason = v.reason
-	return v.err
+	if f.outage != nil {
+		defer f.outage.Join()()
+	}
+	for v.Action == decision.Hold {
+		c.wait(v.Wait, f.outage)
+		v = c.decide(f)
+	}
+	if v.Action != decision.Stop {
+		c.wait(v.Wait, nil)
+		if c.started = time.Now(); c.interruption(c.started) != nil {
+			v = c.decide(f)
+		}
+	}
+
+	switch v.Action {
+	case decision.Stop:
+		return c.stop(f, v)
+	case decision.Retry:
+		c.state.Attempts++
+	}
+	return nil
 }
 
-func (c *call) wait(v verdict) verdict {
+// wait sleeps for d, or until the call is interrupted or the outage, if any, is over.
+func (c *call) wait(d time.Duration, outage *target.Outage) {
+	if d <= 0 {
+		return
+	}
 	start := time.Now()
-	if v.cause == CauseReconnect {
-		reconnect(c.ctx, c.dialed(), v.wait)
-		// Every waiting call is released at the same instant.
-		v.wait = spread(c.policy.backoff.initial, c.timeLeft())
+	ctx, cancel := context.WithTimeout(c.ctx, d)
+	defer cancel()
+	if outage != nil {
+		defer context.AfterFunc(outage.Over(), cancel)()
 	}
-	sleep(c.ctx, c.dialed(), v.wait, nil)
-	c.waited += time.Since(start)
+	sleep(ctx, c.conn, outage != nil)
+	c.history.waited += time.Since(start)
+}
 
-	if reason := c.interruption(true); reason != nil {
-		return c.giveUp(reason)
+// stop returns the error of a call that ends on f.
+func (c *call) stop(f *failure, v decision.Verdict) error {
+	untouched := f.Committed || c.policy.disabled()
+	switch {
+	case v.Reason == nil:
+		if _, gaveUp := errors.AsType[*Error](f.Err); f.class == Terminal && !gaveUp {
+			c.creditBudget() // a server that refuses a request is still at work
+		}
+		return f.Err
+	case f.Interrupted != nil && (c.last == nil || untouched):
+		return interruptedBy(v.Reason, f.Err)
 	}
-	if !c.ticket.Renew() {
-		return c.giveUp(ErrBudgetExhausted)
+
+	c.history.reason = v.Reason
+	enclosing(c.ctx).noteGivingUp(&c.state, f, v)
+	if untouched {
+		return f.Err
 	}
-	if v.cause != CauseReconnect {
-		c.attempts++
-		c.outageStart = time.Time{}
-	}
-	return verdict{}
+	return &Error{Reason: v.Reason, Attempts: c.state.Attempts, Last: c.last}
 }
 
 // succeeded credits the attempt in progress.
 func (c *call) succeeded() {
-	c.last = nil
-	c.ticket.Settle(false)
-	if c.conn != nil {
-		c.conn.successes.Add()
+	c.last, c.history.failingSince = nil, time.Time{}
+	c.creditBudget()
+}
+
+func (c *call) creditBudget() {
+	if c.target != nil {
+		c.target.Answered(c.method, &c.policy.Policy, &c.state)
 	}
 }
 
 // startOver makes the attempt in progress count as the first.
 func (c *call) startOver() {
-	c.ticket.Settle(false)
-	c.earlier += c.attempts - 1
-	c.attempts, c.backoffs, c.outageStart = 1, 0, time.Time{}
+	c.history.earlierAttempts += c.state.Attempts - 1
+	c.state.StartOver()
 }
 
 func (c *call) end(err error) {
-	c.ticket.Settle(false)
-	if c.eventful || c.reason != nil {
-		c.emitEnd(err)
-	}
 	if c.cancel != nil {
-		c.cancel()
+		defer c.cancel()
 	}
+	c.emitEnd(err)
 }
 
-// numbered tells the server how many attempts came before this one. It replaces
-// any value in the caller's metadata, such as one that a proxy forwarded.
-func numbered(ctx context.Context, number int) context.Context {
-	if number == 1 {
-		return ctx
+// contextError reads the clock too, because an attempt can fail on its deadline
+// before the context's timer fires.
+func (c *call) contextError(now time.Time) error {
+	if err := c.ctx.Err(); err != nil {
+		return err
 	}
-	return withPreviousAttempts(ctx, number-1)
+	if deadline := c.state.Deadline; !deadline.IsZero() && !now.Before(deadline) {
+		return context.DeadlineExceeded
+	}
+	return nil
 }
 
-func withPreviousAttempts(ctx context.Context, count int) context.Context {
-	md, ok := metadata.FromOutgoingContext(ctx)
-	if !ok {
-		md = metadata.MD{}
+// interruption returns why the call cannot go on, or nil.
+func (c *call) interruption(now time.Time) error {
+	err := c.contextError(now)
+	if err == nil && isClosed(c.conn) {
+		return ErrConnClosed
 	}
-	md.Set("grpc-previous-rpc-attempts", strconv.Itoa(count))
-	return metadata.NewOutgoingContext(ctx, md)
-}
-
-// An attemptTimeout is nil if the policy has none.
-type attemptTimeout struct {
-	deadline time.Time
-	cancel   context.CancelFunc
-}
-
-func timeAttempt(ctx context.Context, d time.Duration) (context.Context, *attemptTimeout) {
-	if d == 0 {
-		return ctx, nil
-	}
-	t := &attemptTimeout{deadline: time.Now().Add(d)}
-	ctx, t.cancel = context.WithDeadline(ctx, t.deadline)
-	return ctx, t
-}
-
-// stop goes by the clock, since the error of a timed-out attempt can be anything.
-func (t *attemptTimeout) stop(result error) (timedOut bool, err error) {
-	if t == nil {
-		return false, result
-	}
-	t.cancel()
-	if result == nil || time.Now().Before(t.deadline) {
-		return false, result
-	}
-	return true, interruptedBy(context.DeadlineExceeded, result)
+	return err
 }

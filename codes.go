@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry/internal/lost"
@@ -37,14 +36,6 @@ func enumName[E ~int](value E, names ...string) string {
 	return names[value]
 }
 
-// Attempt describes one try of a call.
-type Attempt struct {
-	Method  string // /pkg.Service/Method, or empty under Do
-	Number  int    // from 1
-	Err     error
-	Trailer metadata.MD // read only
-}
-
 // Classify is the default taxonomy. It looks through wrapping and takes the
 // first rule that fits:
 //
@@ -60,6 +51,10 @@ type Attempt struct {
 //  7. Anything else, and nil: Terminal.
 //
 // Of several joined statuses the first counts, as it does for status.Code.
+//
+// Within a call, a stream that was cut off and a proxy's plain HTTP 500 count as
+// Unavailable, though their codes are Internal and Unknown. The error that the caller
+// gets no longer shows the difference from a handler's own.
 func Classify(err error) Class { return classify(err, defaultRetryCodes) }
 
 // IsRetryable reports whether [Classify] finds err [Retryable].
@@ -70,7 +65,8 @@ var defaultRetryCodes = []codes.Code{codes.Unavailable, codes.ResourceExhausted}
 func classify(err error, retryCodes []codes.Code) Class {
 	_, gaveUp := errors.AsType[*Error](err)
 	st := statusOf(err)
-	listed := st != nil && slices.Contains(retryCodes, st.Code())
+	_, cutOff := errors.AsType[transportError](err)
+	listed := st != nil && slices.Contains(retryCodes, st.Code()) || cutOff && slices.Contains(retryCodes, codes.Unavailable)
 
 	if isStopCode(st.Code()) || isContextError(err) {
 		if listed && isStopCode(st.Code()) && !gaveUp {
@@ -110,13 +106,16 @@ func isContextError(err error) bool {
 }
 
 // Only its text tells a size limit from a quota. These cover Go, Java, C-core,
-// grpc-js and .NET.
+// grpc-js, .NET, connect-go and tonic, in lower case.
 var sizeLimitTexts = []string{
 	"larger than",
 	"exceeds maximum size",
 	"message too large",
 	"maximum configured message size",
 	"metadata size exceeds",
+	"exceeds sendmaxbytes",
+	"http.maxbytesreader limit",
+	"exceeded while decompressing",
 }
 
 func isSizeLimit(st *status.Status) bool {

@@ -2,145 +2,71 @@ package grpcretry
 
 import (
 	"context"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
 
-	"github.com/grpcretry/grpcretry/internal/budget"
 	"github.com/grpcretry/grpcretry/internal/latency"
 	"github.com/grpcretry/grpcretry/internal/memo"
+	"github.com/grpcretry/grpcretry/internal/target"
 	"github.com/grpcretry/grpcretry/internal/weakmap"
 )
-
-// outageMemory is how long an outage lasts after its latest unsent attempt.
-const outageMemory = time.Minute
 
 var connections weakmap.Map[grpc.ClientConn, connection]
 
 // A connection is what all calls on one ClientConn share. It must not refer to
 // the ClientConn, or neither would ever be collected.
 type connection struct {
-	dialed bool // false for a nil or zero ClientConn, whose methods panic
-
-	successes budget.Meter
-	inContact atomic.Bool // it has reached a server, and no outage has begun since
-
-	hedgedCalls budget.Meter
-	hedges      *budget.Budget
-	latencies   memo.Map[latency.Window]
-
-	mu      sync.Mutex
-	budgets map[budget.Terms]*budget.Budget
-
-	reached     bool      // a server, ever
-	watched     bool      // by watchOutage
-	outageStart time.Time // zero while there is none
-	lastUnsent  time.Time
+	target.Target
+	latencies memo.Map[latency.Window]
+	isReal    bool // false for the nil or zero ClientConn of a unit test, whose methods panic
 }
 
 func newConnection(cc *grpc.ClientConn) *connection {
-	c := &connection{
-		dialed:  cc != nil && cc.CanonicalTarget() != new(grpc.ClientConn).CanonicalTarget(),
-		budgets: map[budget.Terms]*budget.Budget{},
-	}
-	c.hedges = budget.New(hedgeAllowance, &c.hedgedCalls)
-	return c
+	return &connection{isReal: cc.CanonicalTarget() != new(grpc.ClientConn).CanonicalTarget()}
 }
 
-// budget returns nil if there is no connection, or no terms.
-func (c *connection) budget(terms budget.Terms) *budget.Budget {
-	if c == nil || terms == (budget.Terms{}) {
-		return nil
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.budgets[terms] == nil {
-		c.budgets[terms] = budget.New(terms, &c.successes)
-	}
-	return c.budgets[terms]
+func isClosed(cc *grpc.ClientConn) bool {
+	return cc != nil && cc.GetState() == connectivity.Shutdown
 }
 
-// noteContact records that an attempt found a transport, which ends any outage.
-func (c *connection) noteContact() {
-	if !c.inContact.Load() {
-		c.regainContact()
-	}
+// isDown is false for a ready connection: if that did not send a call, the balancer
+// dropped it on purpose, and free retries would undo the load shedding.
+func isDown(cc *grpc.ClientConn) bool {
+	return cc != nil && cc.GetState() != connectivity.Ready
 }
 
-func (c *connection) regainContact() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.reached, c.outageStart = true, time.Time{}
-	c.inContact.Store(true)
-}
-
-// noteUnsent records an attempt that found no transport, and returns when the
-// outage began. There is none if the address has never worked, or if the
-// connection is ready: then the balancer dropped the call on purpose.
-func (c *connection) noteUnsent(cc *grpc.ClientConn) (time.Time, bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.reached || isReady(cc.GetState()) {
-		return time.Time{}, false
-	}
-	if c.lastUnsent = time.Now(); c.outageStart.IsZero() {
-		c.outageStart = c.lastUnsent
-		c.inContact.Store(false)
-	}
-	if !c.watched {
-		c.watched = true
-		go c.watchOutage(cc)
-	}
-	return c.outageStart, true
-}
-
-// watchOutage ends the outage even if no call is there to see the connection
-// come back, so that the next restart gets a wait of its own.
-func (c *connection) watchOutage(cc *grpc.ClientConn) {
-	for left := outageMemory; left > 0; {
-		over := sleep(context.Background(), cc, left, isReady)
-		c.mu.Lock()
-		if left = outageMemory - time.Since(c.lastUnsent); over || left <= 0 {
-			c.outageStart, c.watched, left = time.Time{}, false, 0
-		}
-		c.mu.Unlock()
-	}
-}
-
-func isReady(state connectivity.State) bool { return state == connectivity.Ready }
-
-// sleep waits for d or the end of ctx. It returns true sooner if cc is closed,
-// or reaches a state that until accepts. cc and until may be nil.
-func sleep(ctx context.Context, cc *grpc.ClientConn, d time.Duration, until func(connectivity.State) bool) bool {
-	if d <= 0 {
-		return false
-	}
-	ctx, cancel := context.WithTimeout(ctx, d)
-	defer cancel()
+// sleep returns when ctx ends or cc, which may be nil, is closed.
+func sleep(ctx context.Context, cc *grpc.ClientConn, keepDialing bool) {
 	if cc == nil {
 		<-ctx.Done()
-		return false
+		return
 	}
+	awaitState(ctx, cc, func(state connectivity.State) bool {
+		if keepDialing && state == connectivity.Idle { // pick_first dials only when asked
+			cc.Connect()
+		}
+		return false
+	})
+}
+
+// awaitReady reports whether cc is ready or closed within d.
+func awaitReady(cc *grpc.ClientConn, d time.Duration) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), d)
+	defer cancel()
+	return awaitState(ctx, cc, func(state connectivity.State) bool { return state == connectivity.Ready })
+}
+
+// awaitState reports whether cc is closed, or in a wanted state, before ctx ends.
+func awaitState(ctx context.Context, cc *grpc.ClientConn, wanted func(connectivity.State) bool) bool {
 	for {
 		state := cc.GetState()
-		if state == connectivity.Shutdown || until != nil && until(state) {
+		if state == connectivity.Shutdown || wanted(state) {
 			return true
 		}
 		if !cc.WaitForStateChange(ctx, state) {
 			return false
 		}
 	}
-}
-
-// reconnect waits up to d for cc to be ready.
-func reconnect(ctx context.Context, cc *grpc.ClientConn, d time.Duration) {
-	sleep(ctx, cc, d, func(state connectivity.State) bool {
-		if state == connectivity.Idle { // pick_first dials only when asked
-			cc.Connect()
-		}
-		return isReady(state)
-	})
 }

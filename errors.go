@@ -4,30 +4,31 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"strings"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/grpcretry/grpcretry/internal/decision"
 )
 
 // Reasons for giving up, found in [Error] and [Event]. The error of the caller's
 // context is one too.
 var (
-	ErrMaxAttempts     = errors.New("attempt limit reached")
-	ErrBudgetExhausted = errors.New("retry budget exhausted")
-	ErrDeadlineTooNear = errors.New("deadline too near to retry")
-	ErrPushback        = errors.New("server asked for no retry, or too long a wait")
-	ErrMaybeSent       = errors.New("at-most-once call may have been sent")
+	ErrMaxAttempts     = decision.ErrMaxAttempts
+	ErrBudgetExhausted = decision.ErrBudgetExhausted
+	ErrDeadlineTooNear = decision.ErrDeadlineTooNear
+	ErrPushback        = decision.ErrPushback
+	ErrMaybeSent       = decision.ErrMaybeSent
 	ErrConnClosed      = errors.New("client connection closed")
 )
 
 // Reasons found only in [Event]: the caller gets the failure untouched.
 var (
-	ErrDisabled  = errors.New("retries disabled")
-	ErrCommitted = errors.New("stream committed")
+	ErrDisabled  = decision.ErrDisabled
+	ErrCommitted = decision.ErrCommitted
 )
 
 // ErrRateLimited marks an error of your own as [Retryable]. Return or wrap it.
@@ -70,7 +71,7 @@ func (e *Error) GRPCStatus() *status.Status {
 type UpstreamError struct {
 	Code       int
 	Err        error         // optional
-	RetryAfter time.Duration // if positive, replaces the backoff
+	RetryAfter time.Duration // the least wait before a retry
 }
 
 // Error gives the HTTP status and Err.
@@ -104,42 +105,27 @@ func interruptCode(reason error) codes.Code {
 // interruptedBy gives err the code of what cut it short: a handler may have made
 // anything of its expired context. err is nil if nothing was tried.
 func interruptedBy(reason, err error) error {
-	switch code := interruptCode(reason); {
+	code := interruptCode(reason)
+	switch {
 	case err == nil:
-		return &interruptError{reason, code}
-	case statusOf(err).Code() != code:
-		return &interruptError{fmt.Errorf("%w: %w", reason, err), code}
+		err = reason
+	case statusOf(err).Code() == code:
+		return err
+	default:
+		err = fmt.Errorf("%w: %w", reason, err)
 	}
-	return err
+	return &errorWithStatus{err, status.New(code, err.Error())}
 }
 
-// interruptError is both a context error and a status, which neither of those is.
-type interruptError struct {
+// An errorWithStatus gives a status to an error that has none, such as a context's,
+// and leaves that error within reach of errors.Is.
+type errorWithStatus struct {
 	error
-	code codes.Code
+	status *status.Status
 }
 
-func (e *interruptError) Unwrap() error              { return e.error }
-func (e *interruptError) GRPCStatus() *status.Status { return status.New(e.code, e.Error()) }
-
-var errStatusLost = status.Error(codes.Unavailable, "grpcretry: the attempt ended without a status")
-
-// isFalseEOF is for results that cannot truly be io.EOF. When an attempt dies inside
-// its own retry, grpc-go returns that in place of the status, bare or wrapped.
-func isFalseEOF(err error) bool {
-	return isEOF(err) || errors.Is(err, io.EOF) && strings.Contains(err.Error(), "max retries exhausted")
-}
-
-func isEOF(err error) bool {
-	return err == io.EOF //nolint:errorlint // Only the bare value ends a stream.
-}
-
-func replaceFalseEOF(err error) error {
-	if isFalseEOF(err) {
-		return errStatusLost
-	}
-	return err
-}
+func (e *errorWithStatus) Unwrap() error              { return e.error }
+func (e *errorWithStatus) GRPCStatus() *status.Status { return e.status }
 
 // misuse reports a mistake in the calling program, with the code that grpc
 // gives a bad call option.

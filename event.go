@@ -4,6 +4,8 @@ import (
 	"context"
 	"slices"
 	"time"
+
+	"github.com/grpcretry/grpcretry/internal/decision"
 )
 
 // EventKind says what an [Event] reports.
@@ -19,16 +21,23 @@ const (
 	// EventEnd comes once, at the end of a call that had another event or whose
 	// retryable failure was not retried.
 	EventEnd
+	// EventAvoid comes when the steer balancer begins to avoid a replica. Like
+	// EventRestore, it goes to the observers of the call that noticed.
+	EventAvoid
+	// EventRestore comes when the steer balancer takes a replica back.
+	EventRestore
 )
 
-// String returns "retry", "resume", "hedge" or "end".
-func (k EventKind) String() string { return enumName(k, "retry", "resume", "hedge", "end") }
+// String returns "retry", "resume", "hedge", "end", "avoid" or "restore".
+func (k EventKind) String() string {
+	return enumName(k, "retry", "resume", "hedge", "end", "avoid", "restore")
+}
 
 // Cause says what set an [Event]'s delay.
 type Cause int
 
 const (
-	// CauseNone goes with EventHedge and EventEnd.
+	// CauseNone goes with every kind but EventRetry and EventResume.
 	CauseNone Cause = iota
 	// CauseBackoff is the exponential schedule.
 	CauseBackoff
@@ -37,10 +46,26 @@ const (
 	// CauseReconnect is a wait for the connection. It ends early if that becomes
 	// ready, and the attempt that was not sent keeps its number.
 	CauseReconnect
+	// CauseNoBackend is a wait for a proxy to have a backend again. It ends early
+	// if another call gets through.
+	CauseNoBackend
+	// CauseBudget is a wait for the budget to admit a call with a long schedule. It
+	// is repeated, with no further event, until the call is admitted or gives up.
+	CauseBudget
 )
 
-// String returns "none", "backoff", "pushback" or "reconnect".
-func (c Cause) String() string { return enumName(c, "none", "backoff", "pushback", "reconnect") }
+var causes = [...]Cause{
+	decision.ByBackoff:    CauseBackoff,
+	decision.ByPushback:   CausePushback,
+	decision.ByConnection: CauseReconnect,
+	decision.ByProxy:      CauseNoBackend,
+	decision.ByBudget:     CauseBudget,
+}
+
+// String returns "none", "backoff", "pushback", "reconnect", "no_backend" or "budget".
+func (c Cause) String() string {
+	return enumName(c, "none", "backoff", "pushback", "reconnect", "no_backend", "budget")
+}
 
 // Event is what an observer hears. A call that ends on its first attempt, on
 // its own merits, causes none.
@@ -59,6 +84,13 @@ type Event struct {
 	// Delay is the wait ahead or, for EventHedge, the hedging delay.
 	Delay time.Duration
 	Cause Cause
+	// Failing is how long the call has been failing, for EventRetry and EventResume.
+	Failing time.Duration
+
+	// Replica is an address, for EventAvoid and EventRestore.
+	Replica string
+	// Symptom is "failing", "hanging" or "slow", for EventAvoid.
+	Symptom string
 
 	// The rest is for EventEnd.
 	Attempts int           // all of them: the first, retries, resumptions and hedges
@@ -69,7 +101,8 @@ type Event struct {
 }
 
 // WithObserver calls observe for each [Event], with the call's context. The call
-// waits for it, and it may run on any goroutine. Observers add up across scopes.
+// waits for it, so before EventEnd it must not wait for the call, as a stream's
+// Header does. It may run on any goroutine. Observers add up across scopes.
 func WithObserver(observe func(context.Context, Event)) Option {
 	if observe == nil {
 		return invalid("WithObserver(nil): want a function")
@@ -77,24 +110,60 @@ func WithObserver(observe func(context.Context, Event)) Option {
 	return setting(func(p *policy) { p.observers = append(slices.Clip(p.observers), observe) })
 }
 
+// history is what a call keeps for its events.
+type history struct {
+	eventful        bool // it has retried, resumed or hedged
+	earlierAttempts int  // before the count last started over
+	hedges          int
+	waited          time.Duration
+	failingSince    time.Time
+	reason          error // for giving up
+}
+
 func (c *call) emit(e Event) {
-	c.eventful = true
 	if len(c.policy.observers) == 0 {
 		return
 	}
 	e.Attempt.Method, e.StaticMethod = c.method, c.opts.haveStaticMethod()
-	if c.dialed() != nil {
-		e.Target = c.cc.CanonicalTarget()
+	if c.conn != nil {
+		e.Target = c.conn.CanonicalTarget()
 	}
 	for _, observe := range c.policy.observers {
 		observe(c.ctx, e)
 	}
 }
 
+func (c *call) emitRetry(kind EventKind, f *failure, v decision.Verdict) {
+	h := &c.history
+	if h.eventful = true; h.failingSince.IsZero() {
+		h.failingSince = f.Ended
+	}
+	c.emit(Event{Kind: kind, Attempt: f.Attempt, Delay: v.Wait, Cause: causes[v.Cause], Failing: f.Ended.Sub(h.failingSince)})
+}
+
+// emitReplicaChanges passes on what the steer balancer noticed during this call.
+func (c *call) emitReplicaChanges() {
+	if c.route == nil {
+		return
+	}
+	for _, change := range c.route.TakeChanges() {
+		kind := EventAvoid
+		if change.Symptom == "" {
+			kind = EventRestore
+		}
+		c.emit(Event{Kind: kind, Replica: change.Replica, Symptom: change.Symptom})
+	}
+}
+
 func (c *call) emitEnd(err error) {
-	e := Event{Kind: EventEnd, Attempts: c.earlier + c.attempts, Hedges: c.hedges, Waited: c.waited, Err: err}
+	c.emitReplicaChanges()
+	h := &c.history
+	if !h.eventful && h.reason == nil {
+		return
+	}
+	e := Event{Kind: EventEnd, Attempts: h.earlierAttempts + c.state.Attempts, Hedges: h.hedges, Waited: h.waited, Err: err}
 	if err != nil { // a stream that was Complete survives its failure
-		e.Reason = c.reason
+		e.Reason = h.reason
 	}
 	c.emit(e)
 }

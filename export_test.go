@@ -7,7 +7,5 @@ var ConnectionCount = connections.Len
 
 // LockConnection takes the lock on what cc's calls share, their budgets included.
 func LockConnection(cc *grpc.ClientConn) (unlock func()) {
-	c := connections.Get(cc, newConnection)
-	c.mu.Lock()
-	return c.mu.Unlock
+	return connections.Get(cc, newConnection).Lock()
 }

@@ -8,7 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/grpcretry/grpcretry/internal/budget"
+	"github.com/grpcretry/grpcretry/internal/decision"
 	"github.com/grpcretry/grpcretry/internal/latency"
 	"github.com/grpcretry/grpcretry/internal/message"
 )
@@ -18,7 +18,7 @@ import (
 // or terminal error decides the call and cancels the rest.
 //
 // Hedges and retries share the attempt limit. A connection sends hedges for about
-// 10% of its hedged calls, and none while its retry budget is empty. A reply that
+// 10% of its hedged calls, and none while the method's retry budget is empty. A reply that
 // is not a google.golang.org/protobuf message is retried without hedging.
 //
 // Zero, the default, turns hedging off. It is one setting with [WithAdaptiveHedging].
@@ -48,137 +48,145 @@ func hedgeBy(h hedging) func(*policy) {
 	return func(p *policy) { p.hedging = &h }
 }
 
-var hedgeAllowance = budget.Terms{Ratio: 0.1, Reserve: 10, Depth: 0.1}
-
 // hedge runs the call's next attempt with its hedges, and returns the one that decides.
 func (u *unaryCall) hedge(first *unaryAttempt, reply any) (*unaryAttempt, *failure) {
 	if !u.policy.mayRepeat() || message.Reflect(reply) == nil {
-		return first, u.try(u.ctx, first, u.attempts, reply)
+		return first, u.try(u.ctx, first, u.state.Attempts, reply)
 	}
-	if !u.eventful { // once per call
-		u.conn.hedgedCalls.Add()
+	if !u.history.eventful { // once per call
+		u.target.CountHedgedCall()
 	}
 	delay := u.policy.hedging.delay
 	var recent *latency.Window
 	if q := u.policy.hedging.quantile; q > 0 {
-		if recent = u.conn.latencies.Get(u.method, func() *latency.Window { return new(latency.Window) }); recent != nil {
-			delay = recent.Quantile(q)
-		}
+		recent = u.connection.latencies.Get(u.method, func() *latency.Window { return new(latency.Window) })
+		delay = recent.Quantile(q)
 	}
 
-	start, decider := time.Now(), entrant{attempt: first}
-	if delay > 0 && u.attempts < u.policy.maxAttempts {
+	decider := outcome{attempt: first}
+	if delay > 0 && u.state.Attempts < u.policy.MaxAttempts {
 		decider = u.race(first, reply.(proto.Message), delay)
 	} else {
-		decider.failure = u.try(u.ctx, first, u.attempts, reply)
+		decider.failure = u.try(u.ctx, first, u.state.Attempts, reply)
 	}
 	if recent != nil && decider.failure == nil {
 		// Timed from the first start, even if a hedge won: the winner's own time
 		// would hide every slow attempt and drag the quantile down.
-		recent.Add(time.Since(start))
+		recent.Add(time.Since(u.started))
 	}
 	return decider.attempt, decider.failure
 }
 
-// An entrant is an attempt of a race that has ended.
-type entrant struct {
-	attempt *unaryAttempt
-	failure *failure
-	reply   proto.Message
+// An outcome is how one attempt of a race ended.
+type outcome struct {
+	attempt  *unaryAttempt
+	failure  *failure
+	reply    proto.Message
+	panicked any
 }
 
 // A race is an attempt and its hedges. The first runs on the caller's goroutine
 // and decodes into the caller's reply, so a call that is answered in time starts
 // no goroutine and copies nothing.
 type race struct {
-	unaryCall // a copy, so that an unhedged call stays off the heap
-	first     *unaryAttempt
+	unaryCall // a copy, which the hedging goroutine may change while the first attempt runs
 	replyType protoreflect.MessageType
 	delay     time.Duration
 
-	ended    chan entrant
-	refereed sync.WaitGroup
-	decider  entrant
+	ended   chan outcome
+	running int
+	decider outcome
+	over    sync.WaitGroup
 }
 
-func (u *unaryCall) race(first *unaryAttempt, reply proto.Message, delay time.Duration) (e entrant) {
+func (u *unaryCall) race(first *unaryAttempt, reply proto.Message, delay time.Duration) (result outcome) {
 	ctx, cancel := context.WithCancel(u.ctx)
 	defer cancel()
-	r := &race{unaryCall: *u, first: first, replyType: reply.ProtoReflect().Type(), delay: delay, ended: make(chan entrant)}
-	r.refereed.Add(1)
+	r := &race{unaryCall: *u, replyType: reply.ProtoReflect().Type(), delay: delay, ended: make(chan outcome), running: 1}
+	r.over.Add(1)
 	timer := time.AfterFunc(delay, func() {
-		defer r.refereed.Done()
-		running := r.referee(ctx)
-		// Even a cancelled attempt may still be reading the request.
+		defer r.over.Done()
+		r.hedgeUntilDecided(ctx)
 		cancel()
-		for range running {
-			<-r.ended
-		}
+		r.awaitLosers()
 	})
-	// Deferred, so that a panic below does not leave the referee waiting.
+	// Deferred, so that a panic below does not leave the hedges running.
 	defer func() {
 		if timer.Stop() {
 			return
 		}
-		r.ended <- e
-		r.refereed.Wait()
-		u.call, e = r.call, r.decider
-		if e.failure == nil && e.attempt != first {
-			message.Move(reply, e.reply)
+		r.ended <- result
+		r.over.Wait()
+		u.call, result = r.call, r.decider
+		if result.panicked != nil {
+			panic(result.panicked)
+		}
+		if result.failure == nil && result.attempt != first {
+			message.Move(reply, result.reply)
 		}
 	}()
-	e = entrant{attempt: first, reply: reply}
-	e.failure = u.try(ctx, first, u.attempts, reply)
-	return e
+	result = outcome{attempt: first, reply: reply}
+	result.failure = u.try(ctx, first, u.state.Attempts, reply)
+	return result
 }
 
-// referee starts hedges until an attempt decides the call, and returns how many
-// still run. A retryable failure decides only if it is the last to end.
-func (r *race) referee(ctx context.Context) (running int) {
+// hedgeUntilDecided starts hedges until an attempt decides the call. A retryable
+// failure decides only if it is the last to end.
+func (r *race) hedgeUntilDecided(ctx context.Context) {
+	defer catchPanic(func(value any) { r.decider.panicked = value })
 	timer := time.NewTimer(0)
 	defer timer.Stop()
-	for running = 1; ; {
+	for {
 		select {
 		case <-timer.C:
-			if r.startHedge(r.delay) {
-				running++
-				go r.enter(ctx, r.attempts)
+			if r.startHedge(ctx) {
 				timer.Reset(r.delay)
 			}
 		case r.decider = <-r.ended:
-			running--
+			r.running--
 			f := r.decider.failure
-			if f == nil {
-				return running
+			if f == nil || r.running == 0 {
+				return
 			}
-			f.hedge = r.decider.attempt != r.first
-			if running == 0 || r.classify(f) != Retryable {
-				return running
+			if r.examine(f, time.Now()); !f.Retryable {
+				return
 			}
-			f.outrun = true
-			if v := r.decide(f); v.err != nil {
+			f.OthersRunning = true
+			if v := r.decide(f); v.Action == decision.Stop {
 				timer.Stop()
-			} else if v.cause == CausePushback {
-				timer.Reset(v.wait)
+			} else if v.Cause == decision.ByPushback {
+				timer.Reset(v.Wait)
 			}
 		}
 	}
 }
 
-func (r *race) enter(ctx context.Context, number int) {
-	a, reply := newUnaryAttempt(), r.replyType.New().Interface()
-	r.ended <- entrant{a, r.try(ctx, a, number, reply), reply}
+// awaitLosers waits because even a cancelled attempt may still be reading the request.
+func (r *race) awaitLosers() {
+	for range r.running {
+		if loser := <-r.ended; loser.panicked != nil {
+			r.decider.panicked = loser.panicked
+		}
+	}
 }
 
-func (c *call) startHedge(delay time.Duration) bool {
-	if c.attempts >= c.policy.maxAttempts || c.refused || c.interruption(true) != nil {
+func (r *race) startHedge(ctx context.Context) bool {
+	if !r.target.Hedge(r.method, &r.policy.Policy, &r.state, r.interruption(time.Now())) {
 		return false
 	}
-	if b := c.conn.budget(c.policy.budget); b != nil && b.Empty() || !c.conn.hedges.Spend() {
-		return false
-	}
-	c.attempts++
-	c.hedges++
-	c.emit(Event{Kind: EventHedge, Attempt: Attempt{Number: c.attempts}, Delay: delay})
+	r.state.Attempts++
+	r.history.hedges++
+	r.history.eventful = true
+	number := r.state.Attempts
+	r.emit(Event{Kind: EventHedge, Attempt: Attempt{Number: number}, Delay: r.delay})
+
+	r.running++
+	go func() {
+		result := outcome{attempt: new(unaryAttempt), reply: r.replyType.New().Interface()}
+		defer func() { r.ended <- result }()
+		result.panicked = errPanicked // stands if the goroutine exits, as in a failed test
+		defer catchPanic(func(value any) { result.panicked = value })
+		result.failure, result.panicked = r.try(ctx, result.attempt, number, result.reply), nil
+	}()
 	return true
 }

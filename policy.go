@@ -4,47 +4,52 @@ import (
 	"context"
 	"time"
 
-	"github.com/grpcretry/grpcretry/internal/budget"
+	"google.golang.org/grpc/codes"
+
+	"github.com/grpcretry/grpcretry/internal/decision"
 )
 
 // A policy is every setting for one call. It never changes once resolved.
 type policy struct {
+	decision.Policy
 	err error // the first invalid option that applies
 
-	maxAttempts int // or disabled
-	backoff     backoff
-	classify    func(Attempt) Class
-	atMostOnce  bool
+	retryCodes []codes.Code
+	classifier func(Attempt) Class // replaces retryCodes, if not nil
 
 	callTimeout          time.Duration
 	attemptTimeout       time.Duration
 	firstResponseTimeout time.Duration
-	maxPushback          time.Duration
-	reconnectWait        time.Duration
 
-	budget      budget.Terms // zero for none
 	replayLimit int
 	resume      *resumeFunc
 	hedging     *hedging
 	observers   []func(context.Context, Event)
 }
 
-const disabled = 0
-
 var defaultPolicy = policy{
-	maxAttempts:   3,
-	backoff:       backoff{initial: 100 * time.Millisecond, max: 5 * time.Second, multiplier: 2, jitter: 0.2},
-	classify:      classifierOf(defaultRetryCodes),
-	maxPushback:   time.Minute,
-	reconnectWait: 7 * time.Second,
-	budget:        retryBudget(0.2, 100),
-	replayLimit:   256 << 10,
+	Policy: decision.Policy{
+		MaxAttempts:   3,
+		Backoff:       decision.Backoff{Initial: 100 * time.Millisecond, Max: 5 * time.Second, Multiplier: 2, Jitter: 0.2},
+		MaxPushback:   time.Minute,
+		ReconnectWait: 7 * time.Second,
+		Budget:        &decision.Terms{Ratio: 0.1, Reserve: 100},
+	},
+	retryCodes:  defaultRetryCodes,
+	replayLimit: 256 << 10,
 }
 
-// retryBudget adds a token a second, so that a quiet client can always retry.
-func retryBudget(ratio, reserve float64) budget.Terms {
-	return budget.Terms{Ratio: ratio, Reserve: reserve, PerSecond: 1, Depth: 1}
-}
+func (p *policy) disabled() bool { return p.MaxAttempts == decision.Disabled }
 
-// mayRepeat reports whether the server may be sent the call more than once.
-func (p *policy) mayRepeat() bool { return p.maxAttempts != disabled && !p.atMostOnce }
+// mayRepeat reports whether a server may run the call more than once.
+func (p *policy) mayRepeat() bool { return !p.disabled() && !p.AtMostOnce }
+
+func (p *policy) classify(a Attempt) Class {
+	if isTransportFailure(a) {
+		a.Err = transportError{&errorWithStatus{a.Err, statusOf(a.Err)}}
+	}
+	if p.classifier != nil {
+		return p.classifier(a)
+	}
+	return classify(a.Err, p.retryCodes)
+}

@@ -104,23 +104,34 @@ func TestAReadyConnectionEndsTheOutage(t *testing.T) {
 	})
 }
 
-func TestWaitingCallsAreReleasedGradually(t *testing.T) {
-	bubble(t, "over the initial backoff", func(t *testing.T) {
-		r := stoppedRig(t)
-		time.AfterFunc(500*ms, r.Restart)
-		var calls sync.WaitGroup
-		var times journal[time.Duration]
-		for range 200 {
-			calls.Go(func() {
-				assert.NoError(t, r.call())
-				times.add(r.elapsed())
-			})
-		}
-		calls.Wait()
-		assertBetween(t, slices.Min(times.all()), 1000*ms, 1020*ms)
-		assertBetween(t, slices.Max(times.all()), 1080*ms, 1100*ms)
-		r.saw(201)
-	})
+func TestABacklogIsReleasedInProportionToTheOutage(t *testing.T) {
+	// grpc redials after exactly 1 s.
+	for name, c := range map[string]struct {
+		calls            int
+		deadline, latest time.Duration
+	}{
+		"over half its length": {200, time.Minute, 1500 * ms},
+		"inside the deadline":  {200, 1200 * ms, 1100 * ms},
+		"a lone call at once":  {1, time.Minute, time.Second},
+	} {
+		bubble(t, name, func(t *testing.T) {
+			r := stoppedRig(t)
+			time.AfterFunc(500*ms, r.Restart)
+			var calls sync.WaitGroup
+			var times journal[time.Duration]
+			for range c.calls {
+				calls.Go(func() {
+					assert.NoError(t, r.call(grpcretry.WithCallTimeout(c.deadline)))
+					times.add(r.elapsed())
+				})
+			}
+			calls.Wait()
+			fifth := (c.latest - time.Second) / 5
+			assertBetween(t, slices.Min(times.all()), time.Second, time.Second+fifth)
+			assertBetween(t, slices.Max(times.all()), c.latest-fifth, c.latest)
+			r.saw(1 + c.calls)
+		})
+	}
 }
 
 func TestClosingEndsAReconnectWait(t *testing.T) {

@@ -2,10 +2,8 @@ package grpcretry
 
 import (
 	"math"
-	"strings"
 	"time"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/grpcretry/grpcretry/internal/message"
@@ -34,9 +32,9 @@ const (
 // message that it takes from got, which belongs to the caller.
 //
 // The attempt count and backoff start over when the request has moved since the
-// last reopening, or an attempt stayed open for a minute. A reset by a proxy
-// (Internal, RST_STREAM) is retryable too. Types that do not fit the stream fail
-// it with Internal, so set this per call or within [ForMethod].
+// last reopening, or an attempt stayed open for 5 s. A stream that a proxy cuts is
+// resumed whatever code that gives it. Types that do not fit the stream fail it
+// with Internal, so set this per call or within [ForMethod].
 func WithResume[Req, Resp any](advance func(req *Req, got *Resp) Progress) Option {
 	if advance == nil {
 		return invalid("WithResume(nil): want a function")
@@ -64,8 +62,8 @@ func checkType[T any](m any) error {
 	return nil
 }
 
-// steadyAfter is how long an attempt must stay open to count as progress.
-const steadyAfter = time.Minute
+// workedAfter is how long a quiet RPC must stay open to count as having worked.
+const workedAfter = 5 * time.Second
 
 // A cursor is a resumable stream's place.
 type cursor struct {
@@ -108,12 +106,4 @@ func (c *cursor) reopen(codec *message.Codec) (sends replay.Buffer, ok bool) {
 	}
 	sends.Add(c.request, math.MaxInt, codec)
 	return sends, c.open(c.request, codec) == nil
-}
-
-// isProxyReset tells the error that grpc makes of a RST_STREAM frame, which is how
-// nginx reports a dead backend, from an Internal that a handler returned.
-func isProxyReset(a Attempt) bool {
-	st := statusOf(a.Err)
-	return st.Code() == codes.Internal && len(a.Trailer) == 0 &&
-		strings.HasPrefix(st.Message(), "stream terminated by RST_STREAM")
 }

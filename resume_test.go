@@ -137,7 +137,7 @@ func TestWhatIsNotResumed(t *testing.T) {
 
 func TestAGreetingIsNotProgress(t *testing.T) {
 	bubble(t, "so the attempt limit holds", func(t *testing.T) {
-		r := newRig(t, always(greetThenFail(59*time.Second)), resume)
+		r := newRig(t, always(greetThenFail(4900*ms)), resume)
 		assertGaveUp(t, assertReceives(t, r.subscribe(1), []int64{0, 0, 0}), grpcretry.ErrMaxAttempts, 3, codes.Unavailable)
 		r.saw(3)
 	})

@@ -41,7 +41,7 @@ type rule struct {
 	idempotent bool
 	only       func(method string) bool // a further condition, if not nil
 	overriding bool                     // beats the other rules of its scope
-	everywhere bool                     // cannot be narrowed: its own scope is the mistake
+	badName    bool                     // an invalid ForMethod name, which fails every call
 }
 
 func newOption(rules ...rule) Option { return &option{list: rules} }
@@ -54,7 +54,7 @@ func invalid(format string, args ...any) Option {
 
 func invalidScope(format string, args ...any) Option {
 	opt := invalid(format, args...)
-	opt.rules()[0].everywhere = true
+	opt.rules()[0].badName = true
 	return opt
 }
 
@@ -91,7 +91,7 @@ func ForMethod(name string, opts ...Option) Option {
 	rules := flatten(opts)
 	for i, r := range rules {
 		switch {
-		case r.everywhere:
+		case r.badName:
 		case covers(r.name, name):
 			rules[i].name = name
 		case !covers(name, r.name) && r.only == nil:
@@ -104,12 +104,24 @@ func ForMethod(name string, opts ...Option) Option {
 	return newOption(rules...)
 }
 
+func findMisspeltService(opts []Option) error {
+	for _, r := range flatten(opts) {
+		if r.name == "" || r.only != nil { // published service configs name all sorts
+			continue
+		}
+		if linked, ok := protoinfo.Misspelt(r.name); ok {
+			return Validate(invalid("ForMethod(%q): no such service is linked into the program: want %s?", r.name, linked))
+		}
+	}
+	return nil
+}
+
 // ForIdempotent limits opts to methods whose proto sets idempotency_level. A
 // method whose proto is not linked into the program does not count as one.
 func ForIdempotent(opts ...Option) Option {
 	rules := flatten(opts)
 	for i := range rules {
-		rules[i].idempotent = !rules[i].everywhere
+		rules[i].idempotent = !rules[i].badName
 	}
 	return newOption(rules...)
 }
@@ -147,22 +159,36 @@ func matching(matches []*rule, rules []rule, method string) []*rule {
 	return matches
 }
 
+var budgetPerCall = invalid("WithBudget (or retryThrottling) on a call: want it on the interceptor, since calls share a budget")
+
+// refuseBudget makes the rules of a single call invalid if they size the budget.
+func refuseBudget(rules []*rule) []*rule {
+	if slices.ContainsFunc(rules, func(r *rule) bool { return r.isBudget }) {
+		return matching(rules, budgetPerCall.rules(), "")
+	}
+	return rules
+}
+
 // resolve returns the policy of a method under an interceptor's rules.
 func resolve(rules []rule, method string) *policy {
 	return defaultPolicy.with(matching(make([]*rule, 0, 8), rules, method))
 }
 
-// with returns p as changed by the rules, which it reorders.
+// with returns a policy like p, as changed by the rules.
 func (p *policy) with(rules []*rule) *policy {
 	if len(rules) == 0 {
 		return p
 	}
+	return new(*p).apply(rules)
+}
+
+// apply changes p by the rules, which it reorders, and returns p.
+func (p *policy) apply(rules []*rule) *policy {
 	slices.SortStableFunc(rules, func(a, b *rule) int { return a.rank() - b.rank() })
-	changed := *p
 	for _, r := range rules {
-		if changed.err = cmp.Or(changed.err, r.err); r.err == nil {
-			r.set(&changed)
+		if p.err = cmp.Or(p.err, r.err); r.err == nil {
+			r.set(p)
 		}
 	}
-	return &changed
+	return p
 }

@@ -18,8 +18,8 @@ import (
 // interceptor's other options say. An entry ranks as [ForMethod] of its name
 // would, and a field that it lacks keeps the interceptor's value.
 //
-// retryThrottling becomes WithBudget(tokenRatio, maxTokens/2), since gRPC stops
-// retrying at half its tokens.
+// retryThrottling becomes WithBudget(tokenRatio, maxTokens/3): gRPC stops at half its
+// tokens, and a call that fails three times costs three of those but two of these.
 //
 // The input is UTF-8 JSON of at most 4 MiB. A mistake gets an error with its path.
 func ParseServiceConfig(json []byte) (Option, error) {
@@ -46,7 +46,7 @@ func ParseServiceConfig(json []byte) (Option, error) {
 		rules = append(rules, r)
 	}
 	if t := config.Throttling; t != nil {
-		rules = append(rules, budgetRule(t.TokenRatio, math.Ceil(t.MaxTokens/2)))
+		rules = append(rules, budgetRule(t.TokenRatio, math.Ceil(t.MaxTokens/3)))
 	}
 	return newOption(rules...), nil
 }
@@ -61,17 +61,16 @@ func entryFor(config *serviceconfig.Config, method string) string {
 }
 
 func adopt(from *serviceconfig.Policy) func(*policy) {
-	classify := classifierOf(from.Codes)
 	return func(p *policy) {
-		p.classify = classify
-		assign(&p.maxAttempts, from.MaxAttempts)
-		assign(&p.backoff.initial, from.InitialBackoff)
-		assign(&p.backoff.max, from.MaxBackoff)
-		assign(&p.backoff.multiplier, from.Multiplier)
+		p.retryCodes, p.classifier = from.Codes, nil
+		assign(&p.MaxAttempts, from.MaxAttempts)
+		assign(&p.Backoff.Initial, from.InitialBackoff)
+		assign(&p.Backoff.Max, from.MaxBackoff)
+		assign(&p.Backoff.Multiplier, from.Multiplier)
 		assign(&p.attemptTimeout, from.AttemptTimeout)
 		if from.HedgingDelay != nil {
 			// To gRPC no delay means at once, and so does a non-fatal failure.
-			p.hedging, p.backoff.initial = &hedging{delay: max(*from.HedgingDelay, time.Nanosecond)}, 0
+			p.hedging, p.Backoff.Initial = &hedging{delay: max(*from.HedgingDelay, time.Nanosecond)}, 0
 		}
 	}
 }

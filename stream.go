@@ -5,6 +5,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -15,170 +16,167 @@ import (
 	"github.com/grpcretry/grpcretry/internal/replay"
 )
 
-// A stream is the caller's one ClientStream over a series of attempts.
+// A stream is the caller's one ClientStream over a series of RPCs.
 //
-// Whoever learns of a failure handles it, while the others wait: the receiver, a
-// sender, Header, or grpc's callback if nobody else is there. mu guards every
-// field, but is never held while blocking. The role flags say who has gone
+//	           +----------- an RPC fails ------------+
+//	           v                                     |
+//	start -> retrying -- opens, replays the sends -> open -- a response, headers, --> committed
+//	          |   ^                                  |       or too much to keep       |    |
+//	          |   +----------------------------------|--- fails, and can be resumed ---+    |
+//	          | gives up                             | ends                            ends |
+//	          +--------------------> done <----------+--------------------------------------+
+//
+// Whoever learns of a failure retries it while the others wait: the receiver, a
+// sender, Header, or grpc's callback if nobody else is there. mu guards the fields
+// below it, but is never held while blocking. The role fields say who is at work
 // outside it, and changed wakes those who wait for them.
 type stream struct {
-	call     call // belongs to whoever set recovering, while that is set
+	call     call // belongs to whoever set retrying, while that is set
+	cc       *grpc.ClientConn
 	desc     *grpc.StreamDesc
 	streamer grpc.Streamer
 	codec    message.Codec
 
+	// Once no retry can follow, messages go straight to the RPC, without the lock.
+	directSend, directReceive atomic.Pointer[rpc]
+
 	mu      sync.Mutex
 	changed sync.Cond
 
-	recovering bool // deciding, waiting, opening an attempt, or finishing
-	sending    bool // the caller, or a replay
-	reading    bool // the caller, or a read ahead
-	heading    int  // calls of Header
+	retrying    bool // deciding, waiting, or opening an RPC
+	sending     bool // the caller, or a replay
+	reading     bool // the caller, or a read ahead
+	headerCalls int
 
-	current  *streamAttempt
-	opened   *streamAttempt // the latest that did open
-	answered *streamAttempt // the one whose headers or first response the caller got
+	current  *rpc
+	progress rpcProgress // of current
+	opened   *rpc        // the latest that did open
+	answered *rpc        // the one whose headers or first response the caller got
 
 	sends      replay.Buffer
 	sendCount  int
 	halfClosed bool
+	sendFailed bool        // and the caller was told
 	expiry     *time.Timer // commits an upload that goes on and on
 
 	committed bool
 	responded bool
-	held      proto.Message // read ahead, and owed to the caller
+	readAhead proto.Message // a response that is owed to the caller
 	cursor    *cursor       // nil unless the stream may be resumed
 
-	done bool
-	err  error // once done; nil for success
-	ctx  *streamContext
+	done     bool
+	err      error // once done; nil for success
+	panicked any   // on another goroutine, and yet to be raised on the caller's
+	ctx      *streamContext
 }
 
-func (i *interceptor) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	s := &stream{desc: desc, streamer: streamer, codec: message.CodecOf(opts)}
+// rpcProgress is how far the stream has got with its current RPC.
+type rpcProgress struct {
+	halfClosed bool
+	credited   bool  // as a success
+	drained    bool  // it gives no more messages
+	finishErr  error // the failure given to its OnFinish, if that has yet to be handled
+	watched    bool  // for its context's end
+}
+
+func (r *Retrier) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	s := &stream{cc: cc, desc: desc, streamer: streamer, codec: message.CodecOf(opts)}
 	s.changed.L = &s.mu
-	s.call = call{ctx: ctx, policy: i.policyFor(method, opts), method: method, opts: slices.Clone(opts), cc: cc, conn: i.connectionOf(cc)}
+	s.call = r.newCall(ctx, r.connectionOf(cc), cc, method, slices.Clone(opts))
 	c := &s.call
+	if c.needsExtras() {
+		c.use(new(extras))
+	}
 	if err := c.begin(); err != nil {
-		c.end(err)
-		c.opts.finish(err)
+		s.reportEnd(err)
 		return nil, err
 	}
 	if p := c.policy; p.resume != nil && p.mayRepeat() && desc.ServerStreams {
 		s.cursor = &cursor{resumeFunc: p.resume, progress: Resumable}
 	}
 
-	s.mu.Lock()
-	defer s.leave()
-	if err := s.open(replay.Buffer{}); err != nil {
-		s.recover(err)
-	}
-	if s.done {
-		return nil, s.err
+	var err error
+	s.runThenRetry(func() {
+		if failed := s.openLocked(replay.Buffer{}); failed != nil {
+			s.retryLocked(failed)
+		}
+		err = s.err
+	})
+	if err != nil {
+		return nil, err
 	}
 	return s, nil
 }
 
-// Header waits for an attempt that has headers, and commits the stream to it.
+// Header waits for an RPC that has headers, and commits the stream to it.
 // Like grpc's, it leaves a failure for RecvMsg to report.
 func (s *stream) Header() (md metadata.MD, err error) {
-	s.mu.Lock()
-	defer s.leave()
+	s.runThenRetry(func() { md, err = s.headerLocked() })
+	return md, err
+}
+
+func (s *stream) headerLocked() (metadata.MD, error) {
 	for {
-		for s.recovering && s.answered == nil {
+		for s.retrying && s.answered == nil {
 			s.changed.Wait()
 		}
-		a := cmp.Or(s.answered, s.current)
-		if a.ClientStream == nil {
+		r := cmp.Or(s.answered, s.current)
+		if r.stream == nil {
 			return nil, nil
 		}
-		s.heading++
-		s.await(a, func() { md, err = a.Header() })
-		s.heading--
-		s.changed.Broadcast()
+		md, err := s.awaitHeaderLocked(r)
 		switch {
-		case a == s.answered || s.done || s.held != nil:
+		case r == s.answered || s.done || s.readAhead != nil:
 			return md, err
-		case md != nil && a.aborted == nil && !s.recovering:
-			s.commitTo(a)
+		case md != nil && r.aborted() == nil && !s.retrying:
+			s.commitToLocked(r)
 			return md, err
 		}
-		s.diagnose()
+		s.readStatusLocked()
 	}
+}
+
+func (s *stream) awaitHeaderLocked(r *rpc) (md metadata.MD, err error) {
+	s.headerCalls++
+	defer func() { s.headerCalls-- }()
+	s.unlocked(nil, func() { md, err = r.header() })
+	return md, err
 }
 
 // Trailer returns nil until the stream has ended.
 func (s *stream) Trailer() metadata.MD {
 	s.mu.Lock()
-	a := s.current
-	// After an abort, grpc may still be writing the trailer.
-	ended := s.done && a.ClientStream != nil && (a.aborted == nil || a.finished)
+	r, done := s.current, s.done
 	s.mu.Unlock()
-	if !ended {
+	if !done || r.stream == nil || r.aborted() != nil && !r.finished() {
 		return nil
 	}
-	return a.Trailer()
+	return r.stream.Trailer()
 }
 
-// commit gives up replaying what was sent, and frees it.
-func (s *stream) commit() {
-	if s.committed {
-		return
-	}
+// commitLocked gives up replaying what was sent, and frees it.
+func (s *stream) commitLocked() {
 	s.committed, s.sends = true, replay.Buffer{}
 	if s.expiry != nil {
 		s.expiry.Stop()
+		s.expiry = nil
 	}
 }
 
-func (s *stream) commitTo(a *streamAttempt) {
-	s.commit()
-	s.answered = cmp.Or(s.answered, a)
+func (s *stream) commitToLocked(r *rpc) {
+	s.commitLocked()
+	s.answered = cmp.Or(s.answered, r)
 }
 
-// seal rules out any further attempt, by resumption too.
-func (s *stream) seal() {
-	s.commit()
+// forbidRetryLocked rules out any further RPC, by resumption too.
+func (s *stream) forbidRetryLocked() {
+	s.commitLocked()
 	s.cursor = nil
 }
 
-// refuse fails the stream with err, unless that is nil.
-func (s *stream) refuse(err error) error {
-	if err != nil {
-		s.seal()
-		s.current.abort(err)
-	}
+// failLocked ends the stream with err, which it returns.
+func (s *stream) failLocked(err error) error {
+	s.forbidRetryLocked()
+	s.current.abort(err)
 	return err
-}
-
-func (s *stream) unlocked(f func()) {
-	s.mu.Unlock()
-	defer s.mu.Lock()
-	f()
-}
-
-// asReader runs f in the reading role, which holds off other readers and any recovery.
-func (s *stream) asReader(f func()) {
-	s.reading = true
-	f()
-	s.reading = false
-	s.changed.Broadcast()
-}
-
-// leave unlocks. The last to leave handles an attempt that has been cancelled or
-// aborted, because the caller may never read again.
-func (s *stream) leave() {
-	defer s.mu.Unlock()
-	for !s.done && !s.recovering && !s.sending && !s.reading && s.heading == 0 {
-		a := s.current
-		switch err := cmp.Or(a.aborted, a.finishErr); {
-		case err == nil:
-			return
-		case isFalseEOF(err):
-			a.finishErr = nil
-			s.diagnose()
-		default:
-			s.recover(err)
-		}
-	}
 }

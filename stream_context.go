@@ -3,7 +3,7 @@ package grpcretry
 import "context"
 
 // A streamContext lasts as long as the stream, and has the values of its latest
-// attempt, such as the peer.
+// RPC, such as the peer.
 type streamContext struct {
 	context.Context
 	cancel context.CancelFunc
@@ -26,12 +26,12 @@ func (s *stream) Context() context.Context {
 func (c *streamContext) Value(key any) any {
 	own := c.Context.Value(key)
 	// Package context finds a context's cancellation through a value that is a
-	// context. That must be the stream's, and not an attempt's.
+	// context. That must be the stream's, and not an RPC's.
 	if _, ok := own.(context.Context); ok {
 		return own
 	}
 	c.stream.mu.Lock()
-	a := c.stream.opened
+	r := c.stream.opened
 	c.stream.mu.Unlock()
-	return a.Context().Value(key)
+	return r.stream.Context().Value(key)
 }

@@ -6,141 +6,140 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
-	"github.com/grpcretry/grpcretry/internal/message"
 	"github.com/grpcretry/grpcretry/internal/protoinfo"
 )
 
-// RecvMsg returns the next response, from whichever attempt gives one.
-func (s *stream) RecvMsg(m any) error {
-	s.mu.Lock()
-	defer s.leave()
-	for {
-		for s.recovering || s.reading {
-			s.changed.Wait()
-		}
-		if s.cursor != nil {
-			_ = s.refuse(s.cursor.checkResponse(m)) // read reports it
-		}
-		if held := s.held; held != nil {
-			s.held = nil
-			if err := s.codec.Copy(m, held); err != nil {
-				return s.refuse(misuse("cannot decode the response into a %T: %v", m, err))
-			}
-			s.handOver(m)
+// RecvMsg returns the next response, from whichever RPC gives one.
+func (s *stream) RecvMsg(m any) (err error) {
+	var end error
+	if r := s.directReceive.Load(); r != nil {
+		if end = s.direct(r.stream.RecvMsg, m); end == nil {
 			return nil
 		}
-		if s.current.drained {
+		_, end = r.afterReceiving(end)
+	}
+	s.runThenRetry(func() {
+		s.awaitReadingLocked()
+		s.concludeLocked(end)
+		err = s.receiveLocked(m)
+	})
+	return err
+}
+
+// direct runs a send or a receive that needs no lock unless it fails.
+func (s *stream) direct(transfer func(m any) error, m any) error {
+	returned := false
+	defer func() {
+		if !returned {
+			s.runThenRetry(s.endAfterPanicLocked)
+		}
+	}()
+	err := transfer(m)
+	returned = true
+	return err
+}
+
+func (s *stream) receiveLocked(m any) error {
+	for {
+		s.awaitReadingLocked()
+		if s.cursor != nil {
+			if err := s.cursor.checkResponse(m); err != nil {
+				_ = s.failLocked(err) // the read below reports it
+			}
+		}
+		if response := s.readAhead; response != nil {
+			s.readAhead = nil
+			if err := s.codec.Copy(m, response); err != nil {
+				return s.failLocked(misuse("cannot decode the response into a %T: %v", m, err))
+			}
+			s.handOverLocked(m)
+			return nil
+		}
+		if s.progress.drained {
 			return cmp.Or(s.err, io.EOF)
 		}
-		got, end := s.read(m)
+		got, end := s.readLocked(m)
 		if got {
-			s.handOver(m)
+			s.handOverLocked(m)
 		}
-		if s.conclude(end); got {
+		if s.concludeLocked(end); got {
 			return nil
 		}
 	}
 }
 
-// handOver does what must come before the caller sees a response.
-func (s *stream) handOver(m any) {
-	s.commitTo(s.current)
+func (s *stream) awaitReadingLocked() {
+	for s.retrying || s.reading {
+		s.changed.Wait()
+	}
+}
+
+func (s *stream) readLocked(m any) (got bool, end error) {
+	r := s.current
+	s.unlocked(&s.reading, func() { got, end = r.receive(m) })
+	return got, end
+}
+
+// handOverLocked does what must come before the caller sees a response.
+func (s *stream) handOverLocked(m any) {
+	s.commitToLocked(s.current)
 	succeeded := !s.responded
 	s.responded = true
 	if c := s.cursor; c != nil {
 		progress := NotResumable // with no request to move, a response cannot be skipped
 		if c.request != nil {
-			s.asReader(func() { s.unlocked(func() { progress = c.pass(m) }) })
+			s.unlocked(&s.reading, func() { progress = c.pass(m) })
 		}
 		c.progress, succeeded = progress, succeeded || c.moved
+	} else if s.desc.ServerStreams && !s.done {
+		s.directReceive.Store(s.current)
 	}
 	if succeeded {
-		s.credit()
+		s.creditLocked()
 	}
 }
 
-// read reports whether the current attempt put a response in m, and its end if
-// that has come: io.EOF or a failure. A client stream gives both at once.
-func (s *stream) read(m any) (got bool, end error) {
-	a, single := s.current, !s.desc.ServerStreams
-	if a.aborted != nil {
-		return false, a.aborted
-	}
-	var blank message.Blank
-	if !s.responded {
-		blank = message.BlankOf(m)
-	}
-	var err error
-	s.asReader(func() { s.await(a, func() { err = s.receive(a, m) }) })
-
-	switch {
-	case err == nil && single, isEOF(err):
-		a.captured = true
-		return err == nil, io.EOF
-	case err == nil && a.aborted == nil:
-		a.received = true
-		return true, nil
-	case err == nil, single:
-		blank.Restore(m)
-	}
-	a.captured = isStopCode(statusOf(err).Code())
-	return false, cmp.Or(a.aborted, err)
-}
-
-// receive asks again after what may be a false EOF, and then grpc-go tells the
-// truth. There is none after a message, so most streams are asked once.
-func (s *stream) receive(a *streamAttempt, m any) error {
-	err := a.RecvMsg(m)
-	if !a.received && isFalseEOF(err) {
-		err = a.RecvMsg(m)
-	}
-	if !s.desc.ServerStreams {
-		return replaceFalseEOF(err)
-	}
-	return err
-}
-
-// conclude acts on the end of the current attempt, if read reported one.
-func (s *stream) conclude(end error) {
+// concludeLocked acts on the end of the current RPC, if a read reported one.
+func (s *stream) concludeLocked(end error) {
 	if end == nil {
 		return
 	}
-	s.current.drained = true
+	s.progress.drained = true
 	switch {
 	case isEOF(end) && s.done:
 		s.err = nil // the server had finished before the context ended
 	case isEOF(end):
-		s.credit()
-		s.finish(nil)
+		s.creditLocked()
+		s.finishLocked(nil)
 	case !s.done:
-		s.recover(end)
+		s.retryLocked(end)
 	}
 }
 
-// diagnose makes one step towards learning why the current attempt is over, for
+// readStatusLocked makes one step towards learning why the current RPC is over, for
 // a caller who is not receiving. Only RecvMsg has the status, and it may give a
 // response first.
-func (s *stream) diagnose() {
-	if s.recovering || s.reading {
+func (s *stream) readStatusLocked() {
+	if s.retrying || s.reading {
 		s.changed.Wait()
 		return
 	}
 	response := protoinfo.NewResponse(s.call.method)
-	if !s.codec.Reads(response) && s.mayHaveResponse() {
-		s.seal()
+	if !s.codec.Reads(response) && s.mayHaveResponseLocked() {
+		s.forbidRetryLocked()
 		return
 	}
-	got, end := s.read(response)
+	got, end := s.readLocked(response)
 	if got {
-		s.held = response
-		s.seal()
+		s.readAhead = response
+		s.forbidRetryLocked()
 	}
-	s.conclude(end)
+	s.concludeLocked(end)
 }
 
-func (s *stream) mayHaveResponse() bool {
-	a := s.current
+func (s *stream) mayHaveResponseLocked() bool {
+	r := s.current
 	var header metadata.MD
-	s.asReader(func() { s.await(a, func() { header, _ = a.Header() }) })
-	return header != nil && a.aborted == nil
+	s.unlocked(&s.reading, func() { header, _ = r.header() })
+	return header != nil && r.aborted() == nil
 }

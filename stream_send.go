@@ -10,60 +10,84 @@ import (
 // message. A slow trickle could otherwise repeat hours of messages.
 const replayExpiry = time.Minute
 
-// SendMsg returns once m is on a live attempt, or the stream has ended.
-func (s *stream) SendMsg(m any) error {
-	s.mu.Lock()
-	defer s.leave()
-	err := s.send(m)
-	if err == nil {
-		return nil
+// SendMsg returns once m is on a live RPC, or the stream has ended.
+func (s *stream) SendMsg(m any) (err error) {
+	if r := s.directSend.Load(); r != nil {
+		if err = s.direct(r.send, m); err == nil {
+			return nil
+		}
 	}
-	s.seal()
+	s.runThenRetry(func() {
+		if err == nil {
+			err = s.sendLocked(m)
+		}
+		s.afterSendLocked(err)
+	})
 	if !s.desc.ClientStreams && isEOF(err) {
 		return nil // or generated code would return it, and never read the status
 	}
 	return err
 }
 
-func (s *stream) send(m any) error {
-	a := s.awaitSending()
-	if err := s.keep(m); err != nil {
-		return s.refuse(err)
+func (s *stream) sendLocked(m any) error {
+	r := s.awaitSendingLocked()
+	if err := s.keepLocked(m); err != nil {
+		return s.failLocked(err)
 	}
-	if !a.broken {
-		s.sending = true
-		err := s.transmit(a, func() error { return a.SendMsg(m) })
-		// grpc returns a status here if its transparent retry finds no transport.
-		if err != nil && !a.broken && !s.committed && IsRetryable(err) {
-			a.abort(err)
-		}
-		if !a.broken {
+	if !r.broken.Load() {
+		attempt, mayRetry := Attempt{Method: s.call.method, Number: s.call.state.Attempts}, !s.committed
+		err := s.transmitLocked(r, func() error {
+			// A retryable error fails the RPC, and so comes before the decision. Any other
+			// is the caller's, and so is a size limit, which no replay could pass.
+			attempt.Err = r.send(m)
+			if attempt.Err != nil && !r.broken.Load() && mayRetry && !isSizeLimit(statusOf(attempt.Err)) && s.call.policy.classify(attempt) == Retryable {
+				r.abort(attempt.Err)
+			}
+			return attempt.Err
+		})
+		if !r.broken.Load() {
 			return err
 		}
 	}
-	// m is in the buffer, so the replay on the next attempt sends it.
-	for a.broken && !s.committed {
-		s.diagnose()
-		a = s.awaitSending()
+	// m is in the buffer, so the replay on the next RPC sends it.
+	for r.broken.Load() && !s.committed {
+		s.readStatusLocked()
+		r = s.awaitSendingLocked()
 	}
-	if a.broken {
+	if r.broken.Load() {
 		return io.EOF
 	}
 	return nil
 }
 
-func (s *stream) awaitSending() *streamAttempt {
-	for s.recovering || s.sending {
+// afterSendLocked takes the result that the caller is about to get.
+func (s *stream) afterSendLocked(err error) {
+	r := s.current
+	switch {
+	case err != nil:
+		s.sendFailed = true
+		s.directSend.Store(nil)
+		s.forbidRetryLocked()
+		if !isEOF(err) && s.progress.finishErr != nil { // grpc has ended the RPC over it
+			r.abort(err)
+		}
+	case s.committed && s.cursor == nil && s.desc.ClientStreams && !s.done && !s.retrying && !r.broken.Load():
+		s.directSend.Store(r)
+	}
+}
+
+func (s *stream) awaitSendingLocked() *rpc {
+	for s.retrying || s.sending {
 		s.changed.Wait()
 	}
 	return s.current
 }
 
-// keep records m for replay and resumption.
-func (s *stream) keep(m any) error {
+// keepLocked records m for replay and resumption.
+func (s *stream) keepLocked(m any) error {
 	s.sendCount++
 	if s.halfClosed || s.sendCount > 1 && !s.desc.ClientStreams {
-		s.seal() // grpc is about to refuse it
+		s.forbidRetryLocked() // grpc is about to refuse it
 	}
 	if s.sendCount > 1 {
 		s.cursor = nil
@@ -76,7 +100,7 @@ func (s *stream) keep(m any) error {
 			return err
 		}
 	}
-	if s.committed || !s.call.policy.mayRepeat() {
+	if s.committed || s.call.policy.disabled() {
 		return nil
 	}
 
@@ -86,45 +110,39 @@ func (s *stream) keep(m any) error {
 	}
 	s.sends.Add(m, limit, &s.codec)
 	if s.sendCount == 2 {
-		s.expiry = time.AfterFunc(replayExpiry, func() {
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			s.commit()
-		})
+		s.expiry = time.AfterFunc(replayExpiry, func() { s.inBackground(s.commitLocked) })
 	}
 	return nil
 }
 
 // CloseSend never waits for a retry: the replay ends with the half-close.
-func (s *stream) CloseSend() error {
-	s.mu.Lock()
-	defer s.leave()
-	s.halfClosed = true
-	if s.recovering || s.sending {
-		return nil
-	}
-	s.sending = true
-	return s.transmit(s.current, nil)
+func (s *stream) CloseSend() (err error) {
+	s.runThenRetry(func() {
+		if s.halfClosed = true; !s.retrying && !s.sending {
+			err = s.halfCloseLocked(s.current)
+		}
+	})
+	return err
 }
 
-// transmit runs send, if there is one, then any half-close that is due, and
-// gives up the sending role. An attempt that missed a message is never half-closed,
-// so a truncated upload cannot succeed.
-func (s *stream) transmit(a *streamAttempt, send func() error) (err error) {
-	if send != nil {
-		s.outside(a, s.reading || s.heading > 0, func() { err = send() })
+// transmitLocked runs send in the sending role, and then any half-close that is due.
+func (s *stream) transmitLocked(r *rpc, send func() error) (err error) {
+	s.unlocked(&s.sending, func() { err = send() })
+	if err != nil {
+		return err
 	}
-	a.broken = a.broken || isFalseEOF(err)
-	if err == nil && !a.broken {
-		if s.sends.Full() {
-			s.commit()
-		}
-		if s.halfClosed && !a.halfClosed {
-			a.halfClosed = true
-			s.unlocked(func() { err = a.CloseSend() })
-		}
+	if s.sends.Full() && !r.broken.Load() {
+		s.commitLocked()
 	}
-	s.sending = false
-	s.changed.Broadcast()
+	return s.halfCloseLocked(r)
+}
+
+// halfCloseLocked passes on the caller's half-close, once. An RPC that missed a
+// message never gets it, so a truncated upload cannot succeed.
+func (s *stream) halfCloseLocked(r *rpc) (err error) {
+	if s.halfClosed && !s.progress.halfClosed && !r.broken.Load() {
+		s.progress.halfClosed = true
+		s.unlocked(&s.sending, func() { err = r.stream.CloseSend() })
+	}
 	return err
 }

@@ -2,123 +2,112 @@ package grpcretry
 
 import (
 	"context"
-	"slices"
-	"sync"
 
 	"google.golang.org/grpc"
 
 	"github.com/grpcretry/grpcretry/internal/message"
+	"github.com/grpcretry/grpcretry/internal/route"
 )
 
 type unaryCall struct {
 	call
-	req     any
-	invoker grpc.UnaryInvoker
+	connection *connection
+	cc         *grpc.ClientConn // as given, real or not
+	req        any
+	invoker    grpc.UnaryInvoker
 }
 
-// unaryAttempt is pooled, since allocating one would double the cost of a success.
 type unaryAttempt struct {
 	capture
-	onFinish func(error)
-	codec    message.Codec
-
-	// The options of a plain call, StaticMethod first. Lower interceptors are lent
-	// a copy, since they may filter it in place.
-	plain [4]grpc.CallOption
-	lent  [8]grpc.CallOption
-	room  []grpc.CallOption // lent, if other options may go there: only outside the pool
-
-	// The last connection served, which saves a look-up. The pool lets go of it
-	// within two collections.
-	cc   *grpc.ClientConn
-	conn *connection
+	opts [6]grpc.CallOption // room for the usual ones, which saves an allocation
 }
 
-func newUnaryAttempt() *unaryAttempt {
-	a := new(unaryAttempt)
-	a.onFinish = func(error) { a.finished = true }
-	a.plain[0] = grpc.StaticMethod()
-	a.observe(a.plain[:1], a.onFinish)
-	return a
-}
-
-var unaryAttempts = sync.Pool{New: func() any { return newUnaryAttempt() }}
-
-func (i *interceptor) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	// A lower interceptor that leaves its invoker running writes to the capture
-	// late. Whatever the caller can see therefore stays out of the pool.
-	hasOutputs := !callOptions(opts).arePlain() && slices.ContainsFunc(opts, isOutput)
-	var a *unaryAttempt
-	if hasOutputs {
-		a = newUnaryAttempt()
-		a.room = a.lent[:0]
+func (r *Retrier) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) (err error) {
+	u := unaryCall{connection: r.connectionOf(cc), cc: cc, req: message.ApartFrom(reply, req), invoker: invoker}
+	u.call = r.newCall(ctx, u.connection, cc, method, opts)
+	var attempt *unaryAttempt
+	if u.needsExtras() {
+		both := new(struct { // one allocation, to stay within three
+			unaryAttempt
+			extras
+		})
+		attempt = &both.unaryAttempt
+		u.use(&both.extras)
 	} else {
-		a = unaryAttempts.Get().(*unaryAttempt)
-		a.capture = capture{}
-	}
-	if a.cc != cc || cc == nil {
-		a.cc, a.conn = cc, i.connectionOf(cc)
+		attempt = new(unaryAttempt)
 	}
 
-	var u unaryCall // A literal would be built aside and then copied.
-	u.ctx, u.cc, u.conn, u.method, u.opts, u.invoker = ctx, cc, a.conn, method, opts, invoker
-	u.policy, u.req = i.policyFor(method, opts), message.ApartFrom(reply, req)
-	blank := message.BlankOf(reply)
-
-	for f := (*failure)(nil); u.next(f); {
-		if f != nil {
-			a = newUnaryAttempt()
+	err = errPanicked // unless the return below replaces it
+	defer func() {
+		u.opts.publish(&attempt.capture)
+		u.opts.finish(err)
+	}()
+	blank, isRetry := message.BlankOf(reply), false
+	return u.run(func() (f *failure) {
+		if isRetry {
+			attempt = new(unaryAttempt)
 		}
 		if u.policy.hedging != nil {
-			a, f = u.hedge(a, reply)
+			attempt, f = u.hedge(attempt, reply)
 		} else {
-			f = u.try(u.ctx, a, u.attempts, reply)
+			f = u.try(u.ctx, attempt, u.state.Attempts, reply)
 		}
-		if f != nil {
+		if isRetry = f != nil; isRetry {
 			blank.Restore(reply)
 		}
-	}
-
-	if hasOutputs {
-		u.opts.publish(&a.capture)
-		u.opts.finish(u.err)
-	} else if u.err == nil || a.finished {
-		unaryAttempts.Put(a)
-	}
-	return u.err
+		return f
+	})
 }
 
 // try makes one attempt. It only reads u, so hedges can share one.
 func (u *unaryCall) try(ctx context.Context, a *unaryAttempt, number int, reply any) *failure {
-	opts := u.optionsFor(a)
-	ctx, timeout := timeAttempt(numbered(ctx, number), u.policy.attemptTimeout)
-	timedOut, err := timeout.stop(u.invoker(ctx, u.method, u.req, reply, u.cc, opts...))
-	if a.peer.Addr != nil {
-		u.conn.noteContact()
+	p := u.policy
+	want := outputs{header: number > 1 || p.classifier != nil, trailer: true, peer: true}
+	opts := u.opts.forAttempt(a.opts[:0], p, &a.capture, want, a.finish)
+	// A raw request may be the very buffer that grpc frees after sending it.
+	if u.req != nil && !message.IsProto(u.req) && !p.disabled() {
+		if codec := message.CodecOf(u.opts); codec.Frees() {
+			opts = append(opts, grpc.ForceCodecV2(new(codec)))
+		}
+	}
+
+	ctx, timeout := timeAttempt(numbered(ctx, number), p.attemptTimeout)
+	result := u.invoker(ctx, u.method, u.req, reply, u.cc, opts...)
+	timedOut, err := timeout.stop(result)
+
+	report := a.report()
+	if report.sent { // and not, say, answered from a cache
+		u.target.Reached()
+		if err == nil {
+			u.target.Served(u.method, u.started)
+		}
 	}
 	if err == nil {
 		return nil
 	}
-	return &failure{
-		Attempt:  Attempt{Method: u.method, Number: number, Err: replaceFalseEOF(err), Trailer: a.trailer},
-		unsent:   a.unsent(),
-		timedOut: timedOut,
+	if u.conn == nil { // a test's stub invoker fills these in without OnFinish
+		report.header, report.trailer = a.header, a.trailer
 	}
+	f := &failure{timedOut: timedOut}
+	f.Attempt = Attempt{Method: u.method, Number: number, Err: replaceFalseEOF(err), Header: report.header, Trailer: report.trailer, Peer: report.peer}
+	f.Unsent = report.unsent(result, p)
+	return f
 }
 
-func (u *unaryCall) optionsFor(a *unaryAttempt) []grpc.CallOption {
-	// A raw request may be the very buffer that grpc frees after sending it.
-	raw := u.req != nil && !message.IsProto(u.req) && u.policy.maxAttempts != disabled
-	if u.opts.arePlain() && !u.policy.atMostOnce && !raw {
-		lent := (*[len(a.plain)]grpc.CallOption)(a.lent[:])
-		*lent = a.plain
-		return lent[1-len(u.opts):]
+// extras is what only some calls need, and what must then live on the heap.
+type extras struct {
+	policy policy // as changed by the call's options
+	route  route.Call
+}
+
+func (c *call) needsExtras() bool { return route.InUse || c.opts.haveSettings() }
+
+func (c *call) use(x *extras) {
+	if rules := c.opts.rules(make([]*rule, 0, 8), c.method); len(rules) > 0 {
+		x.policy = *c.policy
+		c.policy = x.policy.apply(rules)
 	}
-	opts := u.opts.forAttempt(a.room, u.policy, &a.capture, a.onFinish)
-	if raw {
-		if a.codec = message.CodecOf(u.opts); a.codec.Frees() {
-			opts = append(opts, grpc.ForceCodecV2(&a.codec))
-		}
+	if route.InUse {
+		c.route = &x.route
 	}
-	return opts
 }

@@ -1,34 +1,64 @@
-// Package memo keeps a value per method name, in bounded memory: a proxy's
-// method names are chosen by its callers.
+// Package memo keeps a value per name in bounded memory, since a proxy's method
+// names and a crawler's hosts are chosen by others.
 package memo
 
 import (
+	"strings"
 	"sync"
 	"sync/atomic"
 )
 
-// Limit is how many names a Map keeps.
-const Limit = 4096
+const (
+	// Limit is how many names a Map keeps. Those not asked for lately make room.
+	Limit = 4096
+	// MaxName is how many bytes of a name count. Longer names share by prefix.
+	MaxName = 512
+)
 
 // Map is safe for concurrent use, and finding a name takes no lock. The zero
 // value is ready.
 type Map[V any] struct {
-	values sync.Map // string to *V
-	size   atomic.Int32
+	// When recent is full it becomes older, and what older held is dropped.
+	recent, older atomic.Pointer[sync.Map] // string to *V
+
+	mu     sync.Mutex
+	stored int
 }
 
-// Get returns the value for name, calling create if there is none. It returns
-// nil for a new name once the map is full.
+func load[V any](names *sync.Map, name string) *V {
+	if names != nil {
+		if found, ok := names.Load(name[:min(len(name), MaxName)]); ok {
+			return found.(*V)
+		}
+	}
+	return nil
+}
+
+// Find returns the value for name, or nil.
+func (m *Map[V]) Find(name string) *V {
+	if value := load[V](m.recent.Load(), name); value != nil {
+		return value
+	}
+	return load[V](m.older.Load(), name)
+}
+
+// Get returns the value for name, calling create if there is none.
 func (m *Map[V]) Get(name string, create func() *V) *V {
-	if found, ok := m.values.Load(name); ok {
-		return found.(*V)
+	if value := load[V](m.recent.Load(), name); value != nil {
+		return value
 	}
-	if m.size.Load() >= Limit {
-		return nil
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	value := m.Find(name)
+	if value == nil {
+		value = create()
 	}
-	value, raced := m.values.LoadOrStore(name, create())
-	if !raced {
-		m.size.Add(1)
+	if m.stored%(Limit/2) == 0 {
+		m.older.Store(m.recent.Load())
+		m.recent.Store(new(sync.Map))
 	}
-	return value.(*V)
+	// A clone, since name may be a slice of something far larger.
+	m.recent.Load().Store(strings.Clone(name[:min(len(name), MaxName)]), value)
+	m.stored++
+	return value
 }

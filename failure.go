@@ -1,0 +1,76 @@
+package grpcretry
+
+import (
+	"time"
+
+	"google.golang.org/grpc/codes"
+
+	"github.com/grpcretry/grpcretry/internal/decision"
+	"github.com/grpcretry/grpcretry/internal/target"
+)
+
+// A failure is a failed attempt. Each kind of call fills in what only it knows, and
+// examine turns the rest into the decision's plain values.
+type failure struct {
+	Attempt
+	decision.Failure
+
+	timedOut  bool // by one of this package's timeouts
+	resumable bool // of a stream under WithResume
+
+	examined bool
+	class    Class
+	outage   *target.Outage // that it is part of, or nil
+}
+
+// decide puts f before the decision. It may be asked again after a wait.
+func (c *call) decide(f *failure) decision.Verdict {
+	now := time.Now()
+	c.examine(f, now)
+	if f.Interrupted = c.contextError(now); f.class != Terminal {
+		f.Interrupted = c.interruption(now)
+	}
+	// An interrupted call keeps a failure that was not merely the interruption's effect.
+	if f.Retryable && (f.Interrupted == nil || c.last == nil && statusOf(f.Err).Code() != interruptCode(f.Interrupted)) {
+		c.last = f.Err
+	}
+	if c.target == nil {
+		return decision.Decide(&c.policy.Policy, &c.state, &f.Failure, decision.Target{}, now)
+	}
+	return c.target.Decide(c.method, &c.policy.Policy, &c.state, &f.Failure, f.outage, now)
+}
+
+// examine does its work once per failure, so that a classifier is asked once.
+func (c *call) examine(f *failure, now time.Time) {
+	if f.examined {
+		return
+	}
+	f.examined, f.Started, f.Ended = true, c.started, now
+	if f.timedOut || f.resumable && isStreamCut(f.Attempt) {
+		f.class = Retryable
+	} else {
+		f.class = c.policy.classify(f.Attempt)
+	}
+	if f.Retryable = f.class == Retryable; f.Retryable {
+		f.Pushback = pushbackOf(f.Attempt)
+		f.outage = c.outageOf(f)
+	}
+}
+
+// outageOf returns the outage that f shows, if there is no server to answer.
+func (c *call) outageOf(f *failure) *target.Outage {
+	switch {
+	case c.target == nil:
+		return nil
+	case f.resumable && saysRetriedDownward(f.Attempt):
+		// To a watch, such a server is a proxy that has lost its backend.
+		f.Pushback = decision.Pushback{}
+		return c.target.NoBackend(c.method, &c.policy.Policy, f.Ended)
+	case f.Pushback.Kind == decision.NoPushback && isNoBackend(f.Attempt):
+		return c.target.NoBackend(c.method, &c.policy.Policy, f.Ended)
+	case f.Unsent && (f.timedOut || statusOf(f.Err).Code() == codes.Unavailable) && isDown(c.conn):
+		conn := c.conn
+		return c.target.Unreachable(&c.policy.Policy, f.Started, func(d time.Duration) bool { return awaitReady(conn, d) })
+	}
+	return nil
+}

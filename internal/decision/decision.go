@@ -1,0 +1,150 @@
+// Package decision is the one retry decision, for every kind of call. It works on
+// plain values and a given time: it has no transport, clock, lock or goroutine.
+package decision
+
+import "time"
+
+const (
+	// Once lostAfter attempts have failed, a call has outlasted any blip that plain
+	// retries would ride out. The budget counts it as lost, even if it goes on.
+	lostAfter = 3
+	// A loop that waits less than minBackoff has no backoff to speak of.
+	minBackoff = time.Millisecond
+	// A caller whose schedule is longer than patientAfter has asked to wait.
+	patientAfter = time.Second
+	// askEvery is about how often a patient call asks the budget again.
+	askEvery = 200 * time.Millisecond
+)
+
+// A question is one failure, with all that bears on it.
+type question struct {
+	policy  *Policy
+	call    *Call
+	failure *Failure
+	outage  *Outage
+	budget  account
+	now     time.Time
+}
+
+// Decide says what follows a failure, and updates the call and the target to match.
+func Decide(p *Policy, c *Call, f *Failure, t Target, now time.Time) Verdict {
+	q := question{policy: p, call: c, failure: f, outage: t.Outage, budget: openAccount(p, c, t, now), now: now}
+	if f.Retryable && !f.wasHeld() {
+		q.takeNote()
+	}
+	v := q.answer()
+	if c.Attempts > 1 && (f.Retryable || q.timeLeft() <= 0) {
+		q.budget.charge(c.Attempts >= lostAfter || v.Action == Stop || v.Cause == ByProxy)
+	}
+	if f.wasHeld() && v.Action != Hold {
+		c.held += now.Sub(f.Ended) + v.Wait
+	}
+	switch {
+	case v.Action == Hold:
+		f.holdCause = v.Cause
+	case v.Action == Retry && f.Pushback.Kind == Exactly:
+		c.backoffs = 0
+	case v.Action == Retry && !f.OthersRunning:
+		c.backoffs++
+	}
+	return v
+}
+
+// Hedge reports whether a call may start another attempt beside those running,
+// and spends the allowance if so. calls counts the target's hedged calls.
+func Hedge(p *Policy, c *Call, interrupted error, t Target, a *Allowance, calls int64, now time.Time) bool {
+	return interrupted == nil && c.Attempts < p.MaxAttempts && !c.ServerSaidStop && !now.Before(c.NotBefore) &&
+		!openAccount(p, c, t, now).empty() && a.spend(calls, now)
+}
+
+// Save closes the account of a call that was admitted and has now been answered.
+func Save(p *Policy, c *Call, t Target, now time.Time) {
+	openAccount(p, c, t, now).refund()
+	c.admitted, c.paid = false, 0
+}
+
+// takeNote records what outlasts this failure. What the server tells one hedge
+// holds for the attempts after it.
+func (q *question) takeNote() {
+	c, f, o := q.call, q.failure, q.outage
+	switch until := f.Ended.Add(f.Pushback.Delay); {
+	case f.Pushback.Kind == DoNotRetry:
+		c.ServerSaidStop = true
+	case f.Pushback.Kind != NoPushback && until.After(c.NotBefore):
+		c.NotBefore = until
+	}
+	switch {
+	case o == nil:
+	case !o.Proxied && !f.OthersRunning:
+		c.held += f.Ended.Sub(f.Started) // a dial that hung
+	case o.Proxied && c.admitted && c.Attempts > 1:
+		// Only a retry that the budget let through counts, or the free retries
+		// after one outage could keep starting the next.
+		o.confirmed = true
+	}
+}
+
+func (q *question) answer() Verdict {
+	p, c, f := q.policy, q.call, q.failure
+	switch {
+	case f.Interrupted != nil:
+		return stop(f.Interrupted)
+	case !f.Retryable:
+		return stop(nil)
+	case p.MaxAttempts == Disabled:
+		return stop(ErrDisabled)
+	case f.Committed:
+		return stop(ErrCommitted)
+	case (p.AtMostOnce || f.Unrepeatable) && !f.Unsent:
+		return stop(ErrMaybeSent)
+	}
+	if v, ok := q.awaitConnection(); ok {
+		return v
+	}
+
+	next := q.nextAttempt()
+	switch {
+	case c.Attempts >= p.MaxAttempts:
+		return stop(ErrMaxAttempts)
+	case c.ServerSaidStop:
+		return stop(ErrPushback)
+	case c.NotBefore.Sub(q.now) > p.MaxPushback:
+		return Verdict{Reason: ErrPushback, Cause: ByPushback}
+	case next.Wait >= q.timeLeft():
+		return Verdict{Reason: ErrDeadlineTooNear, Cause: next.Cause}
+	case f.OthersRunning:
+		return next
+	case !f.wasHeld() && next.Wait < minBackoff && q.budget.exceededBy(c.Attempts):
+		return stop(ErrBudgetExhausted)
+	}
+	if v, ok := q.awaitBackend(next); ok {
+		return v
+	}
+	if !q.budget.admit() {
+		return q.awaitBudget()
+	}
+	return next
+}
+
+func stop(reason error) Verdict { return Verdict{Action: Stop, Reason: reason} }
+
+// nextAttempt is the ordinary schedule: the backoff, or the server's delay.
+func (q *question) nextAttempt() Verdict {
+	b, f := q.policy.Backoff, q.failure
+	var backoff time.Duration // none beside hedges, whose timer is already counting
+	if f.Pushback.Kind != Exactly && !f.OthersRunning {
+		backoff = max(0, b.delay(q.call.backoffs)-q.now.Sub(f.Ended))
+	}
+	asked := max(0, q.call.NotBefore.Sub(q.now))
+	if asked > backoff || f.Pushback.Kind == Exactly {
+		return Verdict{Action: Retry, Wait: b.stretch(asked, q.timeLeft()), Cause: ByPushback}
+	}
+	return Verdict{Action: Retry, Wait: backoff, Cause: ByBackoff}
+}
+
+func (q *question) timeLeft() time.Duration {
+	if q.call.Deadline.IsZero() {
+		return forever
+	}
+	return q.call.Deadline.Sub(q.now)
+}

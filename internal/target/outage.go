@@ -1,0 +1,91 @@
+package target
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"github.com/grpcretry/grpcretry/internal/decision"
+)
+
+// forgetAfter is how long an outage lasts after the latest call that met it.
+const forgetAfter = time.Minute
+
+// Outage is a time in which a connection, or a service behind a proxy, has no server.
+type Outage struct {
+	over    context.Context
+	end     context.CancelFunc
+	waiting atomic.Int32
+
+	// Guarded by Target.mu, but for state.Start, which never changes.
+	state   decision.Outage
+	lastMet time.Time
+}
+
+// Over ends with the outage.
+func (o *Outage) Over() context.Context { return o.over }
+
+// Join counts a call among those waiting, until it calls leave.
+func (o *Outage) Join() (leave func()) {
+	o.waiting.Add(1)
+	return func() { o.waiting.Add(-1) }
+}
+
+// An outageSlot holds the outage in progress, or nil.
+type outageSlot struct{ atomic.Pointer[Outage] }
+
+func (s *outageSlot) end(o *Outage) {
+	s.CompareAndSwap(o, nil)
+	o.end()
+}
+
+// Unreachable returns the outage of a connection on which an attempt begun at
+// started could not be sent, or nil if the policy has no wait for it.
+//
+// No call may be there to see the connection come back, so a new outage runs
+// awaitReady on a goroutine of its own. That waits up to d, and reports success.
+func (t *Target) Unreachable(p *decision.Policy, started time.Time, awaitReady func(d time.Duration) bool) *Outage {
+	o, isNew := t.meet(&t.connection, p, decision.Outage{Start: started, Startup: !t.reached.Load()})
+	if isNew {
+		go func() {
+			for left := forgetAfter; left > 0 && !awaitReady(left); {
+				t.mu.Lock()
+				left = forgetAfter - time.Since(o.lastMet)
+				t.mu.Unlock()
+			}
+			t.connection.end(o)
+		}()
+	}
+	return o
+}
+
+// NoBackend returns the outage of a method whose proxy has no backend for it, or
+// nil if the policy has no wait for it. [Target.Served] ends it.
+func (t *Target) NoBackend(name string, p *decision.Policy, now time.Time) *Outage {
+	slot := t.services.Get(serviceOf(name), func() *outageSlot { return new(outageSlot) })
+	o, _ := t.meet(slot, p, decision.Outage{Start: now, Startup: !t.served.Load(), Proxied: true})
+	return o
+}
+
+// meet returns the outage in the slot, and begins one like fresh if there is none.
+func (t *Target) meet(slot *outageSlot, p *decision.Policy, fresh decision.Outage) (o *Outage, isNew bool) {
+	if fresh.Startup && p.StartupWait == 0 {
+		return nil, false // a wrong address should fail fast
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if fresh.Startup {
+		if t.firstFailed.IsZero() {
+			t.firstFailed = fresh.Start
+		}
+		fresh.Start = t.firstFailed
+	}
+	o = slot.Load()
+	if isNew = o == nil || time.Since(o.lastMet) > forgetAfter || o.state.Startup != fresh.Startup; isNew {
+		o = &Outage{state: fresh}
+		o.over, o.end = context.WithCancel(context.Background())
+		slot.Store(o)
+	}
+	o.lastMet = time.Now()
+	return o, isNew
+}

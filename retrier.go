@@ -1,0 +1,96 @@
+package grpcretry
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync/atomic"
+
+	"google.golang.org/grpc"
+
+	"github.com/grpcretry/grpcretry/internal/memo"
+	"github.com/grpcretry/grpcretry/internal/target"
+)
+
+// Retrier is a set of options that can be changed and inspected while calls run,
+// with the state that those calls share. The package's functions of the same names
+// are short for one that never changes. It is safe for concurrent use.
+type Retrier struct {
+	settings atomic.Pointer[settings] // nil for the defaults
+
+	doTarget target.Target // what calls of Do share
+	noConn   connection    // what calls with a nil ClientConn share
+}
+
+// New returns a Retrier, or the error of the first invalid option. Unlike
+// [Validate], it also refuses a [ForMethod] name whose service is not linked into
+// the program but is plainly a slip for one that is.
+func New(opts ...Option) (*Retrier, error) {
+	r := new(Retrier)
+	if err := r.Update(opts...); err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// newUnchecked leaves an invalid option to fail the calls that it applies to.
+func newUnchecked(opts []Option) *Retrier {
+	r := new(Retrier)
+	r.settings.Store(newSettings(opts))
+	return r
+}
+
+// Update replaces all options, for calls that start afterwards. It checks them as
+// [New] does, and changes nothing if one is invalid. Budgets are not refilled.
+//
+// Update(Disable()) is the kill switch. As ever, a call's own [WithMaxAttempts] wins.
+func (r *Retrier) Update(opts ...Option) error {
+	if err := cmp.Or(Validate(opts...), findMisspeltService(opts)); err != nil {
+		return err
+	}
+	r.settings.Store(newSettings(opts))
+	return nil
+}
+
+// settings are a Retrier's options at one time.
+type settings struct {
+	rules    []rule
+	general  *policy // for every method, if no rule has a scope
+	byMethod memo.Map[policy]
+}
+
+func newSettings(opts []Option) *settings {
+	s := &settings{rules: flatten(opts)}
+	if !slices.ContainsFunc(s.rules, func(r rule) bool { return !r.isGeneral() }) {
+		s.general = resolve(s.rules, "")
+	}
+	return s
+}
+
+func (r *Retrier) policyFor(method string) *policy {
+	switch s := r.settings.Load(); {
+	case s == nil:
+		return &defaultPolicy
+	case s.general != nil:
+		return s.general
+	case len(method) >= memo.MaxName:
+		return resolve(s.rules, method)
+	default:
+		return s.byMethod.Get(method, func() *policy { return resolve(s.rules, method) })
+	}
+}
+
+func (r *Retrier) connectionOf(cc *grpc.ClientConn) *connection {
+	if cc == nil {
+		return &r.noConn
+	}
+	return connections.Get(cc, newConnection)
+}
+
+// newCall returns a gRPC call that has yet to take up its own settings.
+func (r *Retrier) newCall(ctx context.Context, shared *connection, cc *grpc.ClientConn, method string, opts callOptions) call {
+	if !shared.isReal {
+		cc = nil
+	}
+	return call{ctx: ctx, policy: r.policyFor(method), method: method, opts: opts, target: &shared.Target, conn: cc}
+}

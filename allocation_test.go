@@ -56,9 +56,9 @@ func BenchmarkAddedAllocations(b *testing.B) {
 		most float64
 	}{
 		{"unary", unary(), observer, 3},
-		{"unary with rules", unary(), grpcretry.ForIdempotent(exactly), 3},
-		{"unary at most once", unary(), once, 3},
-		{"unary with a call option", unary(exactly), observer, 3},
+		{"unary with rules", unary(), grpcretry.ForIdempotent(noJitter), 3},
+		{"unary at most once", unary(), atMostOnce, 3},
+		{"unary with a call option", unary(noJitter), observer, 3},
 		{"unary with outputs", unary(grpc.Header(new(metadata.MD)), grpc.Peer(new(peer.Peer))), observer, 3},
 		{"stream of 1", stream(1), observer, 15},
 		{"stream of 100", stream(100), observer, 15},

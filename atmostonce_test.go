@@ -15,31 +15,31 @@ import (
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
 
-var once = grpcretry.AtMostOnce(true)
+var atMostOnce = grpcretry.AtMostOnce(true)
 
 func TestAtMostOnceRepeatsNothingThatMayHaveRun(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
-		r := dialRig(t, testserver.Start(always(stall)), append(interceptors(once, grpcretry.WithHedging(ms)), builtInRetry)...)
+		r := dialRig(t, testserver.Start(always(stall)), append(interceptors(atMostOnce, grpcretry.WithHedging(ms)), builtInRetry)...)
 		time.AfterFunc(time.Second, r.Cut)
 		err := grpcretry.Do(t.Context(), func(ctx context.Context) error { return call(ctx, r) })
 		assertGaveUp(t, err, grpcretry.ErrMaybeSent, 1, codes.Unavailable)
 		r.saw(1)
 	})
-	bubble(t, "a stream that has sent nothing, under a service config", func(t *testing.T) {
-		r := dialRig(t, testserver.Start(always(down)), append(interceptors(once), builtInRetry)...)
+	runInSynctest(t, "a stream that has sent nothing, under a service config", func(t *testing.T) {
+		r := dialRig(t, testserver.Start(always(down)), append(interceptors(atMostOnce), builtInRetry)...)
 		assertGaveUp(t, assertReceives(t, r.bidi(), nil), grpcretry.ErrMaybeSent, 1, codes.Unavailable)
 		r.saw(1)
 	})
-	bubble(t, "a stream that Do never reads", func(t *testing.T) {
-		r := newRig(t, always(down), once)
+	runInSynctest(t, "a stream that Do never reads", func(t *testing.T) {
+		r := newRig(t, always(down), atMostOnce)
 		require.ErrorIs(t, grpcretry.Do(t.Context(), func(ctx context.Context) error {
 			_, err := r.Bidi(ctx)
 			return cmp.Or(err, grpcretry.ErrRateLimited)
 		}), grpcretry.ErrMaybeSent)
 		r.saw(1)
 	})
-	bubble(t, "a call that Do does not wait for", func(t *testing.T) {
-		r := newRig(t, always(stall), once)
+	runInSynctest(t, "a call that Do does not wait for", func(t *testing.T) {
+		r := newRig(t, always(stall), atMostOnce)
 		require.ErrorIs(t, grpcretry.Do(t.Context(), func(ctx context.Context) error {
 			go func() { assert.Error(t, shapes["unary"](ctx, r)) }()
 			time.Sleep(ms)
@@ -47,13 +47,13 @@ func TestAtMostOnceRepeatsNothingThatMayHaveRun(t *testing.T) {
 		}), grpcretry.ErrMaybeSent)
 		r.saw(1)
 	})
-	bubble(t, "given inside a struct", func(t *testing.T) {
+	runInSynctest(t, "given inside a struct", func(t *testing.T) {
 		r := newRig(t, always(down))
-		assert.Equal(t, 1, r.attemptsOf(unaryMethod, struct{ grpcretry.Option }{once}))
+		assert.Equal(t, 1, r.attemptsOf(unaryMethod, struct{ grpcretry.Option }{atMostOnce}))
 	})
-	bubble(t, "below a second interceptor", func(t *testing.T) {
+	runInSynctest(t, "below a second interceptor", func(t *testing.T) {
 		r := dialRig(t, testserver.Start(always(down)), append(interceptors(), grpcretry.DialOptions()...)...)
-		require.ErrorIs(t, r.call(once), grpcretry.ErrMaybeSent)
+		require.ErrorIs(t, r.call(atMostOnce), grpcretry.ErrMaybeSent)
 		r.saw(1)
 	})
 }
@@ -64,14 +64,14 @@ func TestAnEnclosingDoRespectsAtMostOnce(t *testing.T) {
 		step         step
 		inner, outer grpcretry.Option
 	}{
-		"whatever its classifier says": {down, exactly, anything},
-		"when its attempt times out":   {stall, exactly, grpcretry.WithAttemptTimeout(time.Second)},
-		"when the error is untouched":  {down, grpcretry.Disable(), exactly},
-		"when a later step fails":      {step{}, exactly, exactly},
+		"whatever its classifier says": {down, noJitter, anything},
+		"when its attempt times out":   {stall, noJitter, grpcretry.WithAttemptTimeout(time.Second)},
+		"when the error is untouched":  {down, grpcretry.Disable(), noJitter},
+		"when a later step fails":      {step{}, noJitter, noJitter},
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachShape(t, func(t *testing.T, call shape) {
-				r := newRig(t, always(c.step), once, c.inner)
+				r := newRig(t, always(c.step), atMostOnce, c.inner)
 				err := grpcretry.Do(t.Context(), func(ctx context.Context) error {
 					return cmp.Or(grpcretry.Do(ctx, func(ctx context.Context) error { return call(ctx, r) }), grpcretry.ErrRateLimited)
 				}, c.outer)
@@ -84,7 +84,7 @@ func TestAnEnclosingDoRespectsAtMostOnce(t *testing.T) {
 
 func TestAtMostOnceRetriesWhatWasNeverSent(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
-		r := newRig(t, steps(), once)
+		r := newRig(t, steps(), atMostOnce)
 		r.stopFor(500 * ms)
 		require.NoError(t, call(t.Context(), r, grpcretry.WithMaxAttempts(6)), "by ordinary attempts")
 		r.stopFor(1500 * ms)
@@ -94,16 +94,16 @@ func TestAtMostOnceRetriesWhatWasNeverSent(t *testing.T) {
 }
 
 func TestWhenInDoubtItWasSent(t *testing.T) {
-	bubble(t, "a lower interceptor drops the options", func(t *testing.T) {
-		r := dialRig(t, testserver.Start(always(down)), below(func(invoke invocation, _ []grpc.CallOption) error { return invoke() }, once)...)
+	runInSynctest(t, "a lower interceptor drops the options", func(t *testing.T) {
+		r := dialRig(t, testserver.Start(always(down)), below(func(invoke invocation, _ []grpc.CallOption) error { return invoke() }, atMostOnce)...)
 		require.ErrorIs(t, r.call(), grpcretry.ErrMaybeSent)
 		r.saw(1)
 	})
 }
 
 func TestAtMostOnceButForIdempotentMethods(t *testing.T) {
-	bubble(t, "the recipe", func(t *testing.T) {
-		r := newRig(t, always(down), once, grpcretry.ForIdempotent(grpcretry.AtMostOnce(false)))
+	runInSynctest(t, "the recipe", func(t *testing.T) {
+		r := newRig(t, always(down), atMostOnce, grpcretry.ForIdempotent(grpcretry.AtMostOnce(false)))
 		for method, want := range map[string]int{service + "Get": 3, service + "Set": 3, unaryMethod: 1, "/unknown.Service/Get": 1, "/grpcretry.test.v1.Request/id": 1} {
 			assert.Equal(t, want, r.attemptsOf(method), method)
 		}

@@ -30,13 +30,13 @@ func TestBackoffSchedule(t *testing.T) {
 		"overflow":   {options{grpcretry.WithMultiplier(math.MaxFloat64)}, []time.Duration{0, 100 * ms, 5100 * ms, 10100 * ms, 15100 * ms}},
 		"zero":       {options{grpcretry.WithMultiplier(math.MaxFloat64), grpcretry.WithBackoff(0, time.Second)}, make([]time.Duration, 5)},
 	} {
-		bubble(t, name, func(t *testing.T) {
-			r := newRig(t, always(down), append(c.opts, exactly, grpcretry.WithMaxAttempts(len(c.want)))...)
+		runInSynctest(t, name, func(t *testing.T) {
+			r := newRig(t, always(down), append(c.opts, noJitter, grpcretry.WithMaxAttempts(len(c.want)))...)
 			require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
 			r.sawAt(c.want...)
 		})
 	}
-	bubble(t, "the longest wait does not wrap around", func(t *testing.T) {
+	runInSynctest(t, "the longest wait does not wrap around", func(t *testing.T) {
 		r := newRig(t, always(down), grpcretry.WithBackoff(math.MaxInt64, math.MaxInt64))
 		for range 20 {
 			ctx, cancel := context.WithCancel(t.Context())
@@ -58,7 +58,7 @@ func TestWaitsAreSpread(t *testing.T) {
 		"RetryInfo":                {retryInfo(2 * time.Second), time.Hour, 2000 * ms, 2400 * ms},
 		"pushback near a deadline": {pushback("700"), 720 * ms, 700 * ms, 710 * ms},
 	} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := newRig(t, steps(slices.Repeat([]step{c.failure, {}}, 200)...))
 			var waits []time.Duration
 			for range 200 {
@@ -78,7 +78,7 @@ func TestPushbackReplacesAndRestartsTheBackoff(t *testing.T) {
 	both := retryInfo(time.Hour)
 	both.Trailer = pushback("0").Trailer
 	eachShape(t, func(t *testing.T, call shape) {
-		r := newRig(t, steps(down, down, pushback("700"), down, retryInfo(2*time.Second), both, retryInfo(-1)), exactly, grpcretry.WithMaxAttempts(8))
+		r := newRig(t, steps(down, down, pushback("700"), down, retryInfo(2*time.Second), both, retryInfo(-1)), noJitter, grpcretry.WithMaxAttempts(8))
 		require.NoError(t, call(t.Context(), r))
 		r.sawAt(0, 100*ms, 300*ms, 1000*ms, 1100*ms, 3100*ms, 3100*ms, 3200*ms)
 	})
@@ -93,18 +93,18 @@ func TestPushbackThatEndsTheCall(t *testing.T) {
 			r.saw(1)
 		})
 	}
-	bubble(t, "limits", func(t *testing.T) {
+	runInSynctest(t, "limits", func(t *testing.T) {
 		r := newRig(t, always(retryInfo(time.Second)))
 		assertGaveUp(t, r.call(grpcretry.WithMaxPushback(999*ms)), grpcretry.ErrPushback, 1, codes.ResourceExhausted)
 		assertGaveUp(t, r.call(grpcretry.WithCallTimeout(time.Second)), grpcretry.ErrDeadlineTooNear, 1, codes.ResourceExhausted)
 		r.sawAt(0, 0)
 	})
-	bubble(t, "but not a minute exactly", func(t *testing.T) {
-		r := newRig(t, steps(pushback("60000")), exactly)
+	runInSynctest(t, "but not a minute exactly", func(t *testing.T) {
+		r := newRig(t, steps(pushback("60000")), noJitter)
 		require.NoError(t, r.call())
 		r.sawAt(0, time.Minute)
 	})
-	bubble(t, "a terminal code stays terminal", func(t *testing.T) {
+	runInSynctest(t, "a terminal code stays terminal", func(t *testing.T) {
 		r := newRig(t, always(step{Err: fail(codes.NotFound).Err, Trailer: pushback("5").Trailer}))
 		assertUntouched(t, r.call(), codes.NotFound)
 		r.saw(1)

@@ -97,7 +97,7 @@ func TestABurstOnANewConnectionKeepsItsRetries(t *testing.T) {
 
 func TestTwentyQuickFailingCallsGetTheirAttempts(t *testing.T) {
 	for _, limit := range []int{2, 3, 10} {
-		bubble(t, fmt.Sprint(limit), func(t *testing.T) {
+		runInSynctest(t, fmt.Sprint(limit), func(t *testing.T) {
 			r := newRig(t, always(down), grpcretry.WithBackoff(ms, 10*ms), grpcretry.WithMaxAttempts(limit))
 			for range 20 {
 				require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
@@ -108,8 +108,8 @@ func TestTwentyQuickFailingCallsGetTheirAttempts(t *testing.T) {
 }
 
 func TestAnAdmittedCallKeepsItsAttempts(t *testing.T) {
-	for name, backoff := range map[string]grpcretry.Option{"default backoff": exactly, "no backoff": noBackoff} {
-		bubble(t, name, func(t *testing.T) {
+	for name, backoff := range map[string]grpcretry.Option{"default backoff": noJitter, "no backoff": noBackoff} {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := newRig(t, always(after(100*ms, down)), backoff, grpcretry.WithMaxAttempts(75))
 			assertGaveUp(t, r.call(), grpcretry.ErrMaxAttempts, 75, codes.Unavailable)
 			r.saw(75)
@@ -118,8 +118,8 @@ func TestAnAdmittedCallKeepsItsAttempts(t *testing.T) {
 	for name, c := range map[string]struct {
 		failure step
 		backoff grpcretry.Option
-	}{"no backoff": {down, noBackoff}, "pushback of zero": {pushback("0"), exactly}} {
-		bubble(t, "but not with no limit and "+name, func(t *testing.T) {
+	}{"no backoff": {down, noBackoff}, "pushback of zero": {pushback("0"), noJitter}} {
+		runInSynctest(t, "but not with no limit and "+name, func(t *testing.T) {
 			r := newRig(t, always(c.failure), c.backoff, grpcretry.WithMaxAttempts(math.MaxInt))
 			assertGaveUp(t, r.call(), grpcretry.ErrBudgetExhausted, 101, codes.Unavailable)
 			r.saw(101)
@@ -139,7 +139,7 @@ func (r *rig) drainBudget() {
 }
 
 func TestAQuietClientHasItsRetriesBackInAMinute(t *testing.T) {
-	bubble(t, "all of them", func(t *testing.T) {
+	runInSynctest(t, "all of them", func(t *testing.T) {
 		r := newRig(t, always(down))
 		r.drainBudget()
 		r.saw(50*3 + 1)
@@ -163,7 +163,7 @@ func TestARefusedCallWaitsOnlyIfItsScheduleIsLong(t *testing.T) {
 		"a nearer deadline":    {[]grpc.CallOption{patient, grpcretry.WithCallTimeout(3 * time.Second)}, 3 * time.Second},
 		"no window":            {[]grpc.CallOption{patient, grpcretry.WithReconnectWait(0)}, 0},
 	} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := newRig(t, always(down))
 			r.drainBudget()
 			assertGaveUp(t, r.call(c.opts...), grpcretry.ErrBudgetExhausted, 1, codes.Unavailable)
@@ -171,7 +171,7 @@ func TestARefusedCallWaitsOnlyIfItsScheduleIsLong(t *testing.T) {
 			r.saw(151 + 1)
 		})
 	}
-	bubble(t, "not once the window is over", func(t *testing.T) {
+	runInSynctest(t, "not once the window is over", func(t *testing.T) {
 		r := newRig(t, always(down))
 		r.drainBudget()
 		time.Sleep(7 * time.Second)
@@ -179,7 +179,7 @@ func TestARefusedCallWaitsOnlyIfItsScheduleIsLong(t *testing.T) {
 		assert.Equal(t, 7*time.Second, r.elapsed())
 		r.saw(151 + 1)
 	})
-	bubble(t, "until successes admit it", func(t *testing.T) {
+	runInSynctest(t, "until successes admit it", func(t *testing.T) {
 		events, observer := observe()
 		r := newRig(t, failsFor(time.Second, down))
 		r.drainBudget()
@@ -193,7 +193,7 @@ func TestARefusedCallWaitsOnlyIfItsScheduleIsLong(t *testing.T) {
 }
 
 func TestEachMethodOfAConnectionHasItsOwnBudget(t *testing.T) {
-	bubble(t, "whichever interceptor it has", func(t *testing.T) {
+	runInSynctest(t, "whichever interceptor it has", func(t *testing.T) {
 		shared := interceptors(noBackoff)
 		broken, other := dialRig(t, testserver.Start(always(down)), shared...), dialRig(t, testserver.Start(always(down)), shared...)
 		broken.drainBudget()
@@ -206,7 +206,7 @@ func TestEachMethodOfAConnectionHasItsOwnBudget(t *testing.T) {
 func TestClosedConnectionsLeaveNoState(t *testing.T) {
 	shared := interceptors(noBackoff)
 	for range 10 {
-		bubble(t, "a thousand", func(t *testing.T) {
+		runInSynctest(t, "a thousand", func(t *testing.T) {
 			server := testserver.Start(failsFirstAttempts)
 			defer server.Stop()
 			for range 1000 {

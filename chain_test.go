@@ -53,7 +53,7 @@ func beforeSend(before func(m any) error) []grpc.DialOption {
 }
 
 func TestLowerInterceptorsCannotHarmOtherCalls(t *testing.T) {
-	bubble(t, "by filtering options in place", func(t *testing.T) {
+	runInSynctest(t, "by filtering options in place", func(t *testing.T) {
 		r := dialRig(t, testserver.Start(steps()), below(func(invoke invocation, opts []grpc.CallOption) error {
 			return invoke(slices.Delete(opts, 0, 1)...)
 		})...)
@@ -62,13 +62,13 @@ func TestLowerInterceptorsCannotHarmOtherCalls(t *testing.T) {
 		}
 		r.saw(20)
 	})
-	bubble(t, "by invoking after they have returned", func(t *testing.T) {
+	runInSynctest(t, "by invoking after they have returned", func(t *testing.T) {
 		var refresh func() error
 		cached := dialRig(t, testserver.Start(always(tagged(step{}, "cached"))), below(func(invoke invocation, opts []grpc.CallOption) error {
 			refresh = func() error { return invoke(opts...) }
 			return nil
 		})...)
-		other := newRig(t, steps(), once, grpcretry.WithBackoff(ms, ms))
+		other := newRig(t, steps(), atMostOnce, grpcretry.WithBackoff(ms, ms))
 		other.stop()
 		for range 20 {
 			require.NoError(t, cached.call())
@@ -86,7 +86,7 @@ func TestLowerInterceptorsCannotHarmOtherCalls(t *testing.T) {
 }
 
 func TestACacheHitDoesNotEndAnOutage(t *testing.T) {
-	bubble(t, "since no server answered", func(t *testing.T) {
+	runInSynctest(t, "since no server answered", func(t *testing.T) {
 		hit := false
 		r := dialRig(t, testserver.Start(steps()), below(func(invoke invocation, opts []grpc.CallOption) error {
 			if hit {
@@ -106,12 +106,12 @@ func TestACacheHitDoesNotEndAnOutage(t *testing.T) {
 
 func TestALowerErrorThatWrapsEOFIsItsOwn(t *testing.T) {
 	own := fmt.Errorf("reading the token: %w", io.EOF)
-	bubble(t, "unary", func(t *testing.T) {
+	runInSynctest(t, "unary", func(t *testing.T) {
 		r := dialRig(t, testserver.Start(steps()), below(func(invocation, []grpc.CallOption) error { return own })...)
 		assert.Same(t, own, r.call())
 		r.saw(0)
 	})
-	bubble(t, "stream", func(t *testing.T) {
+	runInSynctest(t, "stream", func(t *testing.T) {
 		r := dialRig(t, testserver.Start(steps()), beforeSend(func(any) error { return own })...)
 		assert.Same(t, own, r.upload().Send(&testpb.Request{}))
 		r.saw(1)
@@ -119,7 +119,7 @@ func TestALowerErrorThatWrapsEOFIsItsOwn(t *testing.T) {
 }
 
 func TestAFailedReplayIsNeverHalfClosed(t *testing.T) {
-	bubble(t, "a lower interceptor refuses a message", func(t *testing.T) {
+	runInSynctest(t, "a lower interceptor refuses a message", func(t *testing.T) {
 		refusal, sends := status.Error(codes.PermissionDenied, "no"), 0
 		r := dialRig(t, testserver.Start(steps(downAfter(99))), beforeSend(func(any) error {
 			time.Sleep(ms)
@@ -148,7 +148,7 @@ func (*legacyRequest) ProtoMessage()  {}
 
 func TestReplayShowsLowerInterceptorsRealMessages(t *testing.T) {
 	for name, req := range map[string]any{"generated": &testpb.Request{Id: 1}, "nil": (*testpb.Request)(nil), "legacy": &legacyRequest{ID: 1}} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := dialRig(t, testserver.Start(steps(downAfter(99))), beforeSend(func(m any) error {
 				assert.IsType(t, req, m)
 				return nil

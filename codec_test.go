@@ -70,7 +70,7 @@ func TestAnyCodecIsReplayed(t *testing.T) {
 		"by subtype": grpc.CallContentSubtype("frame"),
 		"custom":     grpc.CallCustomCodec(frameCodec{}), //nolint:staticcheck // grpc still supports it.
 	} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := dialRig(t, protoServer(steps(downAfter(2))), interceptors()...)
 			stream, reused := r.open(uploadMethod, codec), frameOf(t, &testpb.Request{Id: 1})
 			for _, id := range upTo(4) {
@@ -86,7 +86,7 @@ func TestAnyCodecIsReplayed(t *testing.T) {
 			assert.Equal(t, r.Attempts()[0].Metadata["content-type"], r.Attempts()[1].Metadata["content-type"])
 		})
 	}
-	bubble(t, "a prepared message", func(t *testing.T) {
+	runInSynctest(t, "a prepared message", func(t *testing.T) {
 		r := newRig(t, steps(downAfter(99), step{}, downAfter(99)), grpcretry.WithReplayLimit(4000))
 		send := func(count int) (*testpb.Response, error) {
 			stream := r.upload()
@@ -107,7 +107,7 @@ func TestAnyCodecIsReplayed(t *testing.T) {
 }
 
 func TestACodecThatRulesOutReadingAheadCommits(t *testing.T) {
-	bubble(t, "and loses nothing", func(t *testing.T) {
+	runInSynctest(t, "and loses nothing", func(t *testing.T) {
 		r := dialRig(t, protoServer(always(downAfter(1))), interceptors()...)
 		stream := r.open(testpb.TestService_Bidi_FullMethodName, grpc.ForceCodec(frameCodec{}))
 		require.NoError(t, stream.SendMsg(frameOf(t, &testpb.Request{Id: 1})))
@@ -132,7 +132,7 @@ func (proxyCodec) Unmarshal(data mem.BufferSlice, m any) error {
 
 func TestARequestThatGRPCFreesIsRetried(t *testing.T) {
 	for _, method := range []string{unaryMethod, uploadMethod} {
-		bubble(t, method, func(t *testing.T) {
+		runInSynctest(t, method, func(t *testing.T) {
 			r := newRig(t, steps(swallowThenFail(1), swallowThenFail(1)))
 			want := &testpb.Request{Id: 1, Payload: make([]byte, 8<<10)}
 			req, codec := mem.BufferSlice{mem.Copy(frameOf(t, want).Data, mem.DefaultBufferPool())}, grpc.ForceCodecV2(proxyCodec{})
@@ -155,7 +155,7 @@ func TestNothingOfAFailedAttemptStaysInTheReply(t *testing.T) {
 		_ = s.Send(&testpb.Response{Ids: []int64{9}})
 		return down.Err
 	}}
-	bubble(t, "at the end", func(t *testing.T) {
+	runInSynctest(t, "at the end", func(t *testing.T) {
 		r := newRig(t, always(answerThenFail))
 		var unary, uploaded testpb.Response
 		require.Error(t, r.conn.Invoke(t.Context(), unaryMethod, &testpb.Request{}, &unary))
@@ -165,7 +165,7 @@ func TestNothingOfAFailedAttemptStaysInTheReply(t *testing.T) {
 		r.saw(6)
 	})
 	for _, note := range []string{"", "preset"} {
-		bubble(t, "with a codec that merges "+note, func(t *testing.T) {
+		runInSynctest(t, "with a codec that merges "+note, func(t *testing.T) {
 			r := dialRig(t, protoServer(steps(answerThenFail)), interceptors()...)
 			reply := frame{Note: note}
 			require.NoError(t, r.conn.Invoke(t.Context(), unaryMethod, &frame{}, &reply, grpc.ForceCodec(frameCodec{})))
@@ -178,7 +178,7 @@ func TestNothingOfAFailedAttemptStaysInTheReply(t *testing.T) {
 
 func TestARequestThatIsAlsoTheReplyIsResent(t *testing.T) {
 	for name, m := range map[string]any{"generated": &testpb.Request{Id: 7}, "legacy": &legacyRequest{ID: 7}} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := newRig(t, steps(down))
 			require.NoError(t, r.conn.Invoke(t.Context(), unaryMethod, m, m))
 			r.saw(2)
@@ -201,7 +201,7 @@ func (c fickleCodec) Marshal(m any) ([]byte, error) {
 }
 
 func TestAMessageThatCannotBeCopiedCommits(t *testing.T) {
-	bubble(t, "but is still sent", func(t *testing.T) {
+	runInSynctest(t, "but is still sent", func(t *testing.T) {
 		r := dialRig(t, protoServer(steps(downAfter(1))), interceptors()...)
 		stream := r.open(uploadMethod, grpc.ForceCodec(fickleCodec{marshals: new(int)}))
 		require.NoError(t, stream.SendMsg(frameOf(t, &testpb.Request{Id: 1})))

@@ -27,22 +27,22 @@ func TestDo(t *testing.T) {
 		want    []error
 		code    codes.Code
 	}{
-		"recovers":        {[]error{limited, busy, nil}, exactly, 3100 * ms, nil, codes.OK},
-		"terminal":        {[]error{limited, terminal}, exactly, 100 * ms, []error{terminal}, codes.Unknown},
-		"gives up":        {[]error{limited, limited, busy}, exactly, 300 * ms, []error{grpcretry.ErrMaxAttempts, busy}, codes.Unknown},
+		"recovers":        {[]error{limited, busy, nil}, noJitter, 3100 * ms, nil, codes.OK},
+		"terminal":        {[]error{limited, terminal}, noJitter, 100 * ms, []error{terminal}, codes.Unknown},
+		"gives up":        {[]error{limited, limited, busy}, noJitter, 300 * ms, []error{grpcretry.ErrMaxAttempts, busy}, codes.Unknown},
 		"at most once":    {[]error{limited}, grpcretry.AtMostOnce(true), 0, []error{grpcretry.ErrMaybeSent, limited}, codes.Unknown},
 		"has no budget":   {[]error{limited, limited, nil}, grpcretry.WithBudget(0, 0), 300 * ms, nil, codes.OK},
 		"attempt timeout": {[]error{slow, slow, slow}, second, 3300 * ms, []error{grpcretry.ErrMaxAttempts, context.DeadlineExceeded, slow}, codes.DeadlineExceeded},
 		"call timeout":    {[]error{limited, slow}, grpcretry.WithCallTimeout(time.Second), time.Second, []error{context.DeadlineExceeded, limited}, codes.DeadlineExceeded},
 	} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			start, calls := time.Now(), 0
 			err := grpcretry.Do(t.Context(), func(ctx context.Context) error {
 				if calls++; errors.Is(c.results[calls-1], slow) {
 					<-ctx.Done()
 				}
 				return c.results[calls-1]
-			}, exactly, c.opt)
+			}, noJitter, c.opt)
 			assert.Equal(t, len(c.results), calls)
 			assert.Equal(t, c.took, time.Since(start))
 			assert.Equal(t, c.code, status.Code(err))
@@ -54,7 +54,7 @@ func TestDo(t *testing.T) {
 }
 
 func TestDoReturnsASuccessThatCameLate(t *testing.T) {
-	bubble(t, "past both timeouts", func(t *testing.T) {
+	runInSynctest(t, "past both timeouts", func(t *testing.T) {
 		require.NoError(t, grpcretry.Do(within(t, ms), func(context.Context) error {
 			time.Sleep(time.Second)
 			return nil
@@ -78,7 +78,7 @@ func TestNestedLoopsDoNotMultiply(t *testing.T) {
 }
 
 func TestARetryableFailureAtTheDeadlineStaysReachable(t *testing.T) {
-	bubble(t, "on the first attempt", func(t *testing.T) {
+	runInSynctest(t, "on the first attempt", func(t *testing.T) {
 		err := grpcretry.Do(within(t, ms), func(ctx context.Context) error {
 			<-ctx.Done()
 			return down.Err

@@ -23,7 +23,7 @@ func TestEventsOfARetriedCall(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
 		events, observer := observe()
 		var heard journal[time.Duration]
-		r := newRig(t, steps(down, pushback("700")), exactly, observer)
+		r := newRig(t, steps(down, pushback("700")), noJitter, observer)
 		require.NoError(t, call(t.Context(), r, grpcretry.WithObserver(func(context.Context, grpcretry.Event) { heard.add(r.elapsed()) })))
 		r.saw(3)
 
@@ -72,10 +72,10 @@ func textLogger(level slog.Level) (*bytes.Buffer, *slog.Logger) {
 }
 
 func TestLoggerRecords(t *testing.T) {
-	bubble(t, "no payloads, no metadata, one line each", func(t *testing.T) {
+	runInSynctest(t, "no payloads, no metadata, one line each", func(t *testing.T) {
 		out, logger := textLogger(slog.LevelDebug)
 		failure := tagged(step{Err: status.Error(codes.Unavailable, "down\nlevel=ERROR")}, "secret")
-		r := newRig(t, always(failure), grpcretry.WithLogger(logger), exactly, grpcretry.WithMaxAttempts(2))
+		r := newRig(t, always(failure), grpcretry.WithLogger(logger), noJitter, grpcretry.WithMaxAttempts(2))
 		_, err := r.Unary(metadata.AppendToOutgoingContext(t.Context(), "token", "secret"), &testpb.Request{Payload: []byte("secret")})
 		require.Error(t, err)
 		const where, why = " method=" + unaryMethod + " target=" + testserver.Target, ` code=Unavailable error="down\nlevel=ERROR"` + "\n"
@@ -83,7 +83,7 @@ func TestLoggerRecords(t *testing.T) {
 			`level=WARN msg="grpcretry: gave up"`+where+` attempts=2 hedges=0 waited=100ms reason="attempt limit reached"`+why, out.String())
 		r.saw(2)
 	})
-	bubble(t, "an outage does not flood", func(t *testing.T) {
+	runInSynctest(t, "an outage does not flood", func(t *testing.T) {
 		out, logger := textLogger(slog.LevelInfo)
 		r := newRig(t, always(down), grpcretry.WithMaxAttempts(1))
 		for range 1500 {

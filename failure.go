@@ -24,7 +24,7 @@ type failure struct {
 }
 
 // decide puts f before the decision. It may be asked again after a wait.
-func (c *call) decide(f *failure) decision.Verdict {
+func (c *call) decide(f *failure) (v decision.Verdict) {
 	now := time.Now()
 	c.examine(f, now)
 	if f.Interrupted = c.contextError(now); f.class != Terminal {
@@ -34,10 +34,8 @@ func (c *call) decide(f *failure) decision.Verdict {
 	if f.Retryable && (f.Interrupted == nil || c.last == nil && statusOf(f.Err).Code() != interruptCode(f.Interrupted)) {
 		c.last = f.Err
 	}
-	if c.target == nil {
-		return decision.Decide(&c.policy.Policy, &c.state, &f.Failure, decision.Target{}, now)
-	}
-	return c.target.Decide(c.method, &c.policy.Policy, &c.state, &f.Failure, f.outage, now)
+	v, c.state = c.target.Decide(c.method, &c.policy.Policy, c.state, &f.Failure, f.outage, now)
+	return v
 }
 
 // examine does its work once per failure, so that a classifier is asked once.

@@ -40,7 +40,7 @@ func TestGRPCsFalseEOFIsNeverSuccess(t *testing.T) {
 		"bare, while replaying":   {swallowThenFail(1), fail(codes.ResourceExhausted)},
 		"wrapped, when exhausted": {down, down},
 	} {
-		bubble(t, name+": grpc-go alone", func(t *testing.T) {
+		runInSynctest(t, name+": grpc-go alone", func(t *testing.T) {
 			r := dialRig(t, testserver.Start(steps(script...)), dial...)
 			assert.ErrorIs(t, r.call(), io.EOF)
 			r.saw(2)
@@ -60,7 +60,7 @@ func TestGRPCsFalseEOFIsNeverSuccess(t *testing.T) {
 			})
 		})
 	}
-	bubble(t, "a committed upload that is never read still finishes", func(t *testing.T) {
+	runInSynctest(t, "a committed upload that is never read still finishes", func(t *testing.T) {
 		r := dialRig(t, testserver.Start(always(after(2*time.Minute, down))), append(interceptors(), builtInRetry)...)
 		finishes, option := onFinish()
 		require.ErrorIs(t, sendAll(r.open(uploadMethod, option), 99, 1, 7*time.Second), io.EOF)
@@ -68,13 +68,13 @@ func TestGRPCsFalseEOFIsNeverSuccess(t *testing.T) {
 		assert.ErrorIs(t, finishes.all()[0], down.Err)
 		r.saw(2)
 	})
-	bubble(t, "a stream that is truly empty", func(t *testing.T) {
+	runInSynctest(t, "a stream that is truly empty", func(t *testing.T) {
 		r := newRig(t, steps())
 		_, err := r.list(0).Recv()
 		assert.Equal(t, io.EOF, err)
 		r.saw(1)
 	})
-	bubble(t, "two responses to a unary call", func(t *testing.T) {
+	runInSynctest(t, "two responses to a unary call", func(t *testing.T) {
 		r := newRig(t, always(step{Handle: func(s testserver.Stream) error {
 			_ = s.Send(&testpb.Response{})
 			return s.Send(&testpb.Response{})

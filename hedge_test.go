@@ -38,7 +38,7 @@ func TestTheCallerGetsTheWinner(t *testing.T) {
 		"generated": &testpb.Response{},
 		"dynamic":   dynamicpb.NewMessage(want.ProtoReflect().Descriptor()),
 	} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			events, observer := observe()
 			finishes, option := onFinish()
 			r := newRig(t, steps(loser, after(15*ms, tagged(step{}, "winner")), loser), hedged, observer)
@@ -80,8 +80,8 @@ func TestHedgeTimelines(t *testing.T) {
 		"pushback stops later retries":    {[]step{after(50*ms, down), pushback("-1")}, []time.Duration{0, 10 * ms}, 50 * ms, grpcretry.ErrPushback},
 		"the deadline ends every attempt": {[]step{stall, down, stall}, []time.Duration{0, 10 * ms, 20 * ms}, time.Second, context.DeadlineExceeded},
 	} {
-		bubble(t, name, func(t *testing.T) {
-			r := newRig(t, steps(c.script...), hedged, exactly)
+		runInSynctest(t, name, func(t *testing.T) {
+			r := newRig(t, steps(c.script...), hedged, noJitter)
 			assert.ErrorIs(t, r.call(grpcretry.WithCallTimeout(time.Second)), c.want)
 			assert.Equal(t, c.took, r.elapsed())
 			r.sawAt(c.arrivals...)
@@ -91,18 +91,18 @@ func TestHedgeTimelines(t *testing.T) {
 
 func TestWhatIsNotHedged(t *testing.T) {
 	slow := after(500*ms, step{})
-	bubble(t, "with an empty budget", func(t *testing.T) {
+	runInSynctest(t, "with an empty budget", func(t *testing.T) {
 		r := newRig(t, steps(after(5*ms, down), slow), hedged, grpcretry.WithBudget(0, 0))
 		assertGaveUp(t, r.call(), grpcretry.ErrBudgetExhausted, 1, codes.Unavailable)
 		require.NoError(t, r.call())
 		r.sawAt(0, 5*ms)
 	})
-	bubble(t, "a reply that cannot be isolated", func(t *testing.T) {
-		r := dialRig(t, protoServer(steps(after(50*ms, down), slow)), interceptors(hedged, exactly)...)
+	runInSynctest(t, "a reply that cannot be isolated", func(t *testing.T) {
+		r := dialRig(t, protoServer(steps(after(50*ms, down), slow)), interceptors(hedged, noJitter)...)
 		require.NoError(t, r.conn.Invoke(t.Context(), unaryMethod, &frame{}, &frame{}, grpc.ForceCodec(frameCodec{})))
 		r.sawAt(0, 150*ms)
 	})
-	bubble(t, "streams, and with zero", func(t *testing.T) {
+	runInSynctest(t, "streams, and with zero", func(t *testing.T) {
 		r := newRig(t, always(slow), hedged)
 		require.NoError(t, shapes["server stream"](t.Context(), r))
 		require.NoError(t, r.call(grpcretry.WithHedging(0)))
@@ -112,7 +112,7 @@ func TestWhatIsNotHedged(t *testing.T) {
 }
 
 func TestNoAttemptOutlivesAHedgedCall(t *testing.T) {
-	bubble(t, "even one that is slow to stop", func(t *testing.T) {
+	runInSynctest(t, "even one that is slow to stop", func(t *testing.T) {
 		var running atomic.Int32
 		r := dialRig(t, testserver.Start(steps(stall)), append(interceptors(hedged), grpc.WithChainUnaryInterceptor(
 			func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
@@ -137,7 +137,7 @@ func TestNoAttemptOutlivesAHedgedCall(t *testing.T) {
 }
 
 func TestAPanicBelowEndsTheHedges(t *testing.T) {
-	bubble(t, "and reaches the caller", func(t *testing.T) {
+	runInSynctest(t, "and reaches the caller", func(t *testing.T) {
 		var started atomic.Bool
 		r := dialRig(t, testserver.Start(always(stall)), below(func(invoke invocation, opts []grpc.CallOption) error {
 			if !started.Swap(true) {
@@ -153,7 +153,7 @@ func TestAPanicBelowEndsTheHedges(t *testing.T) {
 }
 
 func TestTheAdaptiveDelayFollowsLatency(t *testing.T) {
-	bubble(t, "up and back down", func(t *testing.T) {
+	runInSynctest(t, "up and back down", func(t *testing.T) {
 		var usual atomic.Int64
 		var stallNext atomic.Bool
 		r := newRig(t, func(testserver.Attempt) step {

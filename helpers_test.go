@@ -40,9 +40,9 @@ var (
 	always = testserver.Always
 	fail   = testserver.Fail
 
-	down    = fail(codes.Unavailable)
-	stall   = step{Delay: 24 * time.Hour}
-	exactly = grpcretry.WithJitter(0)
+	down     = fail(codes.Unavailable)
+	stall    = step{Delay: 24 * time.Hour}
+	noJitter = grpcretry.WithJitter(0)
 )
 
 func downAfter(n int) step { return step{Err: down.Err, After: n} }
@@ -51,8 +51,8 @@ func pushback(values ...string) step {
 	return step{Err: down.Err, Trailer: metadata.MD{"grpc-retry-pushback-ms": values}}
 }
 
-// bubble runs a subtest in virtual time. It fails if a goroutine is left behind.
-func bubble(t *testing.T, name string, test func(*testing.T)) {
+// runInSynctest runs a subtest in virtual time. It fails if a goroutine is left behind.
+func runInSynctest(t *testing.T, name string, test func(*testing.T)) {
 	t.Helper()
 	t.Run(name, func(t *testing.T) { synctest.Test(t, test) })
 }
@@ -150,7 +150,7 @@ var shapes = map[string]shape{
 func eachShape(t *testing.T, test func(*testing.T, shape)) {
 	t.Helper()
 	for name, call := range shapes {
-		bubble(t, name, func(t *testing.T) { test(t, call) })
+		runInSynctest(t, name, func(t *testing.T) { test(t, call) })
 	}
 }
 

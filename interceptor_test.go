@@ -25,7 +25,7 @@ import (
 
 func TestSucceedsOnTheThirdAttempt(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
-		r := newRig(t, steps(down, fail(codes.ResourceExhausted)), exactly)
+		r := newRig(t, steps(down, fail(codes.ResourceExhausted)), noJitter)
 		require.NoError(t, call(t.Context(), r))
 		r.sawAt(0, 100*ms, 300*ms)
 	})
@@ -44,7 +44,7 @@ func TestOtherCodesComeBackUntouched(t *testing.T) {
 func TestGivingUpKeepsTheServersStatus(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
 		failure := fail(codes.Unavailable, &errdetails.ErrorInfo{Reason: "MAINTENANCE"})
-		r := newRig(t, always(failure), exactly)
+		r := newRig(t, always(failure), noJitter)
 		err := call(t.Context(), r)
 
 		assertGaveUp(t, err, grpcretry.ErrMaxAttempts, 3, codes.Unavailable)
@@ -56,8 +56,8 @@ func TestGivingUpKeepsTheServersStatus(t *testing.T) {
 }
 
 func TestAttemptsHaveNoHiddenCap(t *testing.T) {
-	bubble(t, "until the deadline", func(t *testing.T) {
-		r := newRig(t, always(down), grpcretry.WithMaxAttempts(math.MaxInt), grpcretry.WithBackoff(time.Second, time.Second), exactly)
+	runInSynctest(t, "until the deadline", func(t *testing.T) {
+		r := newRig(t, always(down), grpcretry.WithMaxAttempts(math.MaxInt), grpcretry.WithBackoff(time.Second, time.Second), noJitter)
 		assertGaveUp(t, r.call(grpcretry.WithCallTimeout(2000*time.Second)), grpcretry.ErrDeadlineTooNear, 2000, codes.Unavailable)
 		r.saw(2000)
 	})
@@ -83,7 +83,7 @@ func TestSizeLimitsAreAttemptedOnce(t *testing.T) {
 		"client sends":    {call: []grpc.CallOption{grpc.MaxCallSendMsgSize(100)}},
 		"even if listed":  {call: []grpc.CallOption{grpc.MaxCallRecvMsgSize(100), grpcretry.WithRetryCodes(codes.ResourceExhausted)}},
 	} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := dialRig(t, testserver.Start(steps(), c.server...), interceptors()...)
 			_, err := r.Unary(t.Context(), big, c.call...)
 			assertUntouched(t, err, codes.ResourceExhausted)
@@ -95,7 +95,7 @@ func TestSizeLimitsAreAttemptedOnce(t *testing.T) {
 			r.saw(1)
 		})
 	}
-	bubble(t, "a large request is retried", func(t *testing.T) {
+	runInSynctest(t, "a large request is retried", func(t *testing.T) {
 		r := newRig(t, steps(down))
 		resp, err := r.Unary(t.Context(), big)
 		require.NoError(t, err)
@@ -175,18 +175,18 @@ func TestTimeoutsGoByTheClock(t *testing.T) {
 			return status.Error(codes.Unknown, "query failed")
 		}
 		return err
-	}, exactly)
-	bubble(t, "an attempt is retried", func(t *testing.T) {
+	}, noJitter)
+	runInSynctest(t, "an attempt is retried", func(t *testing.T) {
 		r := dialRig(t, testserver.Start(steps(stall)), dial...)
 		require.NoError(t, r.call(grpcretry.WithAttemptTimeout(time.Second)))
 		r.sawAt(0, 1100*ms)
 	})
-	bubble(t, "the last attempt", func(t *testing.T) {
+	runInSynctest(t, "the last attempt", func(t *testing.T) {
 		r := dialRig(t, testserver.Start(always(stall)), dial...)
 		assertGaveUp(t, r.call(grpcretry.WithAttemptTimeout(time.Second)), grpcretry.ErrMaxAttempts, 3, codes.DeadlineExceeded)
 		r.saw(3)
 	})
-	bubble(t, "the caller's deadline", func(t *testing.T) {
+	runInSynctest(t, "the caller's deadline", func(t *testing.T) {
 		r := dialRig(t, testserver.Start(always(stall)), dial...)
 		err := r.call(grpcretry.WithCallTimeout(time.Second), grpcretry.WithAttemptTimeout(time.Minute))
 		assert.Equal(t, codes.DeadlineExceeded, status.Code(err))
@@ -239,9 +239,9 @@ func TestOutputsShowTheDecidingAttempt(t *testing.T) {
 }
 
 func TestTheCallersOptionSliceIsNotWritten(t *testing.T) {
-	bubble(t, "spare capacity", func(t *testing.T) {
+	runInSynctest(t, "spare capacity", func(t *testing.T) {
 		r := newRig(t, steps(down, step{}, down))
-		opts := append(make([]grpc.CallOption, 0, 8), grpc.Trailer(new(metadata.MD)), exactly)
+		opts := append(make([]grpc.CallOption, 0, 8), grpc.Trailer(new(metadata.MD)), noJitter)
 		before := fmt.Sprint(opts[:8])
 		require.NoError(t, r.conn.Invoke(t.Context(), unaryMethod, &testpb.Request{}, &testpb.Response{}, opts...))
 		_, err := r.conn.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true}, uploadMethod, opts...)
@@ -262,7 +262,7 @@ func TestDisable(t *testing.T) {
 
 func TestAFalseEOFFromAUnaryAttemptIsUnavailable(t *testing.T) {
 	for _, eof := range []error{io.EOF, fmt.Errorf("max retries exhausted: failed after 2 attempts: %w", io.EOF)} {
-		bubble(t, eof.Error(), func(t *testing.T) {
+		runInSynctest(t, eof.Error(), func(t *testing.T) {
 			r := dialRig(t, testserver.Start(always(down)), below(func(invoke invocation, opts []grpc.CallOption) error {
 				_ = invoke(opts...)
 				return eof
@@ -278,7 +278,7 @@ func TestAFalseEOFFromAUnaryAttemptIsUnavailable(t *testing.T) {
 
 func TestWithoutARealConnection(t *testing.T) {
 	for name, cc := range map[string]*grpc.ClientConn{"nil": nil, "zero": {}} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := dialRig(t, testserver.Start(always(down)))
 			_, observer := observe()
 			err := grpcretry.UnaryClientInterceptor(observer, grpcretry.WithHedging(ms))(t.Context(), unaryMethod, &testpb.Request{}, &testpb.Response{}, cc,

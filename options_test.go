@@ -38,7 +38,7 @@ func TestTheNarrowerScopeWins(t *testing.T) {
 		n(4),
 	}
 	for i := range widening {
-		bubble(t, fmt.Sprint("from ", i), func(t *testing.T) {
+		runInSynctest(t, fmt.Sprint("from ", i), func(t *testing.T) {
 			opts := slices.Clone(widening[i:])
 			for range 2 {
 				r := newRig(t, always(down), opts...)
@@ -51,16 +51,16 @@ func TestTheNarrowerScopeWins(t *testing.T) {
 			}
 		})
 	}
-	bubble(t, "default call options are the call's", func(t *testing.T) {
+	runInSynctest(t, "default call options are the call's", func(t *testing.T) {
 		r := dialRig(t, testserver.Start(always(down)), append(interceptors(widening...), grpc.WithDefaultCallOptions(n(2)))...)
 		assert.Equal(t, 2, r.attemptsOf(get))
 	})
-	bubble(t, "settings merge one by one", func(t *testing.T) {
-		r := newRig(t, always(down), exactly, grpcretry.ForMethod(service, grpcretry.WithBackoff(ms, ms)))
+	runInSynctest(t, "settings merge one by one", func(t *testing.T) {
+		r := newRig(t, always(down), noJitter, grpcretry.ForMethod(service, grpcretry.WithBackoff(ms, ms)))
 		r.attemptsOf(get, n(2))
 		r.sawAt(0, ms)
 	})
-	bubble(t, "the last wins within a scope", func(t *testing.T) {
+	runInSynctest(t, "the last wins within a scope", func(t *testing.T) {
 		never := grpcretry.WithClassifier(func(grpcretry.Attempt) grpcretry.Class { return grpcretry.Terminal })
 		r := newRig(t, always(down))
 		assert.Equal(t, 2, r.attemptsOf(get, grpcretry.Disable(), n(2)))
@@ -68,7 +68,7 @@ func TestTheNarrowerScopeWins(t *testing.T) {
 		assert.Equal(t, 3, r.attemptsOf(get, never, grpcretry.WithRetryCodes(codes.Unavailable)))
 		assert.Equal(t, 1, r.attemptsOf(get, grpcretry.WithRetryCodes(codes.Unavailable), never))
 	})
-	bubble(t, "more methods than are remembered", func(t *testing.T) {
+	runInSynctest(t, "more methods than are remembered", func(t *testing.T) {
 		r := newRig(t, always(down), grpcretry.Disable(), grpcretry.ForMethod("/a.B/", n(2)))
 		for i := range memo.Limit {
 			require.Equal(t, 1, r.attemptsOf(fmt.Sprint("/a.C/M", i)))
@@ -105,11 +105,11 @@ func TestInvalidOptionsFailBeforeSending(t *testing.T) {
 		`ForMethod("a.B/C")`:             grpcretry.ForMethod("a.B/C"),
 		`ForMethod("/a.B")`:              grpcretry.ForIdempotent(grpcretry.ForMethod("/a.B")),
 		`ForMethod("/a.B/*")`:            grpcretry.ForMethod("/x.Y/", grpcretry.ForMethod("/a.B/*")),
-		`ForMethod("/a.B/C") inside`:     grpcretry.ForMethod("/x.Y/", grpcretry.ForMethod("/a.B/C", exactly)),
+		`ForMethod("/a.B/C") inside`:     grpcretry.ForMethod("/x.Y/", grpcretry.ForMethod("/a.B/C", noJitter)),
 		`TestService/Unray")`:            grpcretry.ForMethod(service + "Unray"),
 	} {
 		t.Run(want, func(t *testing.T) {
-			invalid := grpcretry.Validate(exactly, opt)
+			invalid := grpcretry.Validate(noJitter, opt)
 			require.ErrorContains(t, invalid, want)
 			require.ErrorContains(t, invalid, ": want ")
 			require.Equal(t, codes.Internal, status.Code(invalid))
@@ -124,14 +124,14 @@ func TestInvalidOptionsFailBeforeSending(t *testing.T) {
 			})
 		})
 	}
-	bubble(t, "only where they apply", func(t *testing.T) {
+	runInSynctest(t, "only where they apply", func(t *testing.T) {
 		opt := grpcretry.ForMethod(service+"Get", grpcretry.WithMaxAttempts(0))
 		require.Error(t, grpcretry.Validate(opt))
 		r := newRig(t, always(down), opt)
 		assert.Zero(t, r.attemptsOf(service+"Get"))
 		assert.Equal(t, 3, r.attemptsOf(unaryMethod))
 	})
-	bubble(t, "a budget per call", func(t *testing.T) {
+	runInSynctest(t, "a budget per call", func(t *testing.T) {
 		opt := grpcretry.WithBudget(0.1, 10)
 		require.NoError(t, grpcretry.Validate(opt))
 		r := newRig(t, steps())

@@ -43,7 +43,7 @@ func TestDefaultsSurviveOutages(t *testing.T) {
 	}
 	for _, rate := range rates {
 		for _, target := range targets {
-			bubble(t, fmt.Sprintf("%s at %d a second", target.scenario.Name, rate), func(t *testing.T) {
+			runInSynctest(t, fmt.Sprintf("%s at %d a second", target.scenario.Name, rate), func(t *testing.T) {
 				result := runScenario(t, target.scenario, rate)
 				_, failed := result.Failed()
 				assert.LessOrEqual(t, failed, target.failed)
@@ -58,7 +58,7 @@ func TestDefaultsSurviveOutages(t *testing.T) {
 }
 
 func TestHedgingCutsTheSlowTail(t *testing.T) {
-	bubble(t, "without", func(t *testing.T) {
+	runInSynctest(t, "without", func(t *testing.T) {
 		result := runScenario(t, scenario.SlowTail, 200)
 		assert.Equal(t, 500*ms, result.P99())
 		assert.Zero(t, result.ExtraLoad())
@@ -67,14 +67,14 @@ func TestHedgingCutsTheSlowTail(t *testing.T) {
 		"fixed":    grpcretry.WithHedging(15 * ms),
 		"adaptive": grpcretry.WithAdaptiveHedging(0.95),
 	} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			result := runScenario(t, scenario.SlowTail, 200, opt)
 			failed, _ := result.Failed()
 			assert.Zero(t, failed)
 			assert.LessOrEqual(t, result.P99(), 25*ms)
 			assert.LessOrEqual(t, result.ExtraLoad(), 0.07)
 		})
-		bubble(t, name+" when all is slow", func(t *testing.T) {
+		runInSynctest(t, name+" when all is slow", func(t *testing.T) {
 			assert.Less(t, runScenario(t, scenario.Slowdown, 200, opt).ExtraLoad(), 0.15)
 		})
 	}

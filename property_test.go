@@ -49,16 +49,16 @@ func TestRandomCallsKeepTheirPromises(t *testing.T) {
 		call func(*trial) error
 		opt  grpcretry.Option
 	}{
-		"unary":                 {(*trial).unary, exactly},
+		"unary":                 {(*trial).unary, noJitter},
 		"hedged":                {(*trial).unary, grpcretry.WithHedging(5 * ms)},
-		"server stream":         {(*trial).download, exactly},
-		"client stream":         {(*trial).send, exactly},
-		"bidi":                  {(*trial).chat, exactly},
+		"server stream":         {(*trial).download, noJitter},
+		"client stream":         {(*trial).send, noJitter},
+		"bidi":                  {(*trial).chat, noJitter},
 		"resumed server stream": {(*trial).download, resume},
 		"resumed subscription":  {(*trial).watch, resume},
 	} {
 		for seed := range *seeds {
-			bubble(t, fmt.Sprint(name, " ", seed), func(t *testing.T) {
+			runInSynctest(t, fmt.Sprint(name, " ", seed), func(t *testing.T) {
 				runTrial(t, rand.New(rand.NewPCG(uint64(seed), 0)), kind.call, kind.opt)
 			})
 		}
@@ -74,7 +74,7 @@ func runTrial(t *testing.T, dice *rand.Rand, call func(*trial) error, opt grpcre
 	limit := 1 + dice.IntN(5)
 	r := newRig(t, steps(script...), opt, grpcretry.WithMaxAttempts(limit), grpcretry.WithBackoff(10*ms, 50*ms),
 		grpcretry.WithReplayLimit(pick(dice, 0, 1<<10, 256<<10, 256<<10)),
-		pick(dice, exactly, exactly, grpcretry.WithAttemptTimeout(20*ms), grpcretry.WithFirstResponseTimeout(20*ms)))
+		pick(dice, noJitter, noJitter, grpcretry.WithAttemptTimeout(20*ms), grpcretry.WithFirstResponseTimeout(20*ms)))
 
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()

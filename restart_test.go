@@ -70,7 +70,7 @@ func TestRestartsAreRiddenOut(t *testing.T) {
 
 func TestTheWaitCountsFromTheStartOfTheOutage(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
-		r := stoppedRig(t, exactly)
+		r := stoppedRig(t, noJitter)
 		require.Error(t, r.call(grpcretry.Disable()))
 		assert.Zero(t, r.elapsed(), "Disable never waits")
 
@@ -93,7 +93,7 @@ func TestTheWaitCountsFromTheStartOfTheOutage(t *testing.T) {
 }
 
 func TestAReadyConnectionEndsTheOutage(t *testing.T) {
-	bubble(t, "though no call saw it", func(t *testing.T) {
+	runInSynctest(t, "though no call saw it", func(t *testing.T) {
 		r := stoppedRig(t)
 		require.Error(t, r.call())
 		r.Restart()
@@ -114,7 +114,7 @@ func TestABacklogIsReleasedInProportionToTheOutage(t *testing.T) {
 		"inside the deadline":  {200, 1200 * ms, 1100 * ms},
 		"a lone call at once":  {1, time.Minute, time.Second},
 	} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := stoppedRig(t)
 			time.AfterFunc(500*ms, r.Restart)
 			var calls sync.WaitGroup
@@ -146,7 +146,7 @@ func TestClosingEndsAReconnectWait(t *testing.T) {
 
 func TestAWrongAddressGetsTheOrdinarySchedule(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
-		r := newRig(t, steps(), exactly)
+		r := newRig(t, steps(), noJitter)
 		r.stop()
 		assertGaveUp(t, call(t.Context(), r), grpcretry.ErrMaxAttempts, 3, codes.Unavailable)
 		assert.Equal(t, 300*ms, r.elapsed())
@@ -187,7 +187,7 @@ func init() { balancer.Register(shedder{shedding: &shedding}) }
 
 func TestADropSpendsAttemptsAndBudget(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
-		r := dialRig(t, testserver.Start(steps()), append(interceptors(exactly, grpcretry.WithBudget(0, 2)), balancedBy("shedder"))...)
+		r := dialRig(t, testserver.Start(steps()), append(interceptors(noJitter, grpcretry.WithBudget(0, 2)), balancedBy("shedder"))...)
 		require.NoError(t, r.call())
 		synctest.Wait()
 		shedding.Store(true)
@@ -200,7 +200,7 @@ func TestADropSpendsAttemptsAndBudget(t *testing.T) {
 }
 
 func TestDialOptions(t *testing.T) {
-	bubble(t, "reconnect sooner", func(t *testing.T) {
+	runInSynctest(t, "reconnect sooner", func(t *testing.T) {
 		meanLag := func(dial []grpc.DialOption) time.Duration {
 			r := dialRig(t, testserver.Start(steps()), dial...)
 			require.NoError(t, r.call())
@@ -225,13 +225,13 @@ func TestDialOptions(t *testing.T) {
 }
 
 func TestWhatElseWaitsOutARestart(t *testing.T) {
-	bubble(t, "a hedged call", func(t *testing.T) {
+	runInSynctest(t, "a hedged call", func(t *testing.T) {
 		r := stoppedRig(t, hedged)
 		time.AfterFunc(1500*ms, r.Restart)
 		require.NoError(t, r.call())
 		r.saw(2)
 	})
-	bubble(t, "a stream that opened but has heard nothing", func(t *testing.T) {
+	runInSynctest(t, "a stream that opened but has heard nothing", func(t *testing.T) {
 		r := newRig(t, steps(stall))
 		stream := r.list(1)
 		synctest.Wait()
@@ -239,7 +239,7 @@ func TestWhatElseWaitsOutARestart(t *testing.T) {
 		require.NoError(t, assertReceives(t, stream, upTo(1)))
 		r.saw(2)
 	})
-	bubble(t, "a call whose connection goes idle meanwhile", func(t *testing.T) {
+	runInSynctest(t, "a call whose connection goes idle meanwhile", func(t *testing.T) {
 		r := dialRig(t, testserver.Start(steps()), append(interceptors(), grpc.WithIdleTimeout(500*ms))...)
 		require.NoError(t, r.call())
 		r.stopFor(1500 * ms)

@@ -47,10 +47,10 @@ func greetThenFail(open time.Duration) step {
 
 func TestResumedStreamsArriveWhole(t *testing.T) {
 	breaking := steps(slices.Repeat([]step{tagged(downAfter(3), "first")}, 300)...)
-	bubble(t, "server stream", func(t *testing.T) {
+	runInSynctest(t, "server stream", func(t *testing.T) {
 		events, observer := observe()
 		finishes, option := onFinish()
-		r := newRig(t, breaking, resume, observer, exactly)
+		r := newRig(t, breaking, resume, observer, noJitter)
 		req := &testpb.Request{Last: 900}
 		stream, err := r.ServerStream(t.Context(), req, option)
 		require.NoError(t, err)
@@ -65,13 +65,13 @@ func TestResumedStreamsArriveWhole(t *testing.T) {
 		assert.Equal(t, append(slices.Repeat([]string{"resume"}, 300), "end"), kinds(events.all()))
 		assert.Equal(t, 301, events.all()[300].Attempts)
 	})
-	bubble(t, "subscription, across a restart", func(t *testing.T) {
-		r := newRig(t, breaking, resume, exactly)
+	runInSynctest(t, "subscription, across a restart", func(t *testing.T) {
+		r := newRig(t, breaking, resume, noJitter)
 		time.AfterFunc(1050*ms, func() { r.Stop(); time.AfterFunc(1500*ms, r.Restart) })
 		require.NoError(t, assertReceives(t, r.subscribe(900), upTo(900)))
 		r.saw(301)
 	})
-	bubble(t, "with another codec", func(t *testing.T) {
+	runInSynctest(t, "with another codec", func(t *testing.T) {
 		r := dialRig(t, protoServer(steps(downAfter(1), downAfter(1), downAfter(1), downAfter(1))), interceptors()...)
 		stream := r.open(testpb.TestService_Bidi_FullMethodName, grpc.ForceCodec(frameCodec{}), grpcretry.WithResume(func(req, got *frame) grpcretry.Progress {
 			*req = *frameOf(t, &testpb.Request{After: got.response(t).GetId(), Last: 5})
@@ -85,7 +85,7 @@ func TestResumedStreamsArriveWhole(t *testing.T) {
 		}
 		r.saw(5)
 	})
-	bubble(t, "committed by headers alone", func(t *testing.T) {
+	runInSynctest(t, "committed by headers alone", func(t *testing.T) {
 		r := newRig(t, steps(tagged(down, "first")), resume)
 		stream := r.list(2)
 		header, _ := stream.Header()
@@ -107,7 +107,7 @@ func TestTheLatestProgressDecides(t *testing.T) {
 		"Complete":               {downAfter(3), codes.OK},
 		"Complete, but terminal": {step{Err: fail(codes.DataLoss).Err, After: 3}, codes.DataLoss},
 	} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			finishes, option := onFinish()
 			r := newRig(t, steps(c.failure), byID)
 			err := assertReceives(t, r.list(3, option), upTo(c.failure.After))
@@ -119,15 +119,15 @@ func TestTheLatestProgressDecides(t *testing.T) {
 }
 
 func TestWhatIsNotResumed(t *testing.T) {
-	bubble(t, "after a second message", func(t *testing.T) {
+	runInSynctest(t, "after a second message", func(t *testing.T) {
 		r := newRig(t, steps(downAfter(2)), resume)
 		stream := r.bidi()
 		require.NoError(t, sendAll(stream, 2, 0, 0))
 		assertUntouched(t, assertReceives(t, stream, upTo(2)), codes.Unavailable)
 		r.saw(1)
 	})
-	for name, opt := range map[string]grpcretry.Option{"at most once": once, "disabled": grpcretry.Disable()} {
-		bubble(t, name, func(t *testing.T) {
+	for name, opt := range map[string]grpcretry.Option{"at most once": atMostOnce, "disabled": grpcretry.Disable()} {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := newRig(t, steps(downAfter(1)), resume, opt)
 			assertUntouched(t, assertReceives(t, r.list(2), upTo(1)), codes.Unavailable)
 			r.saw(1)
@@ -136,12 +136,12 @@ func TestWhatIsNotResumed(t *testing.T) {
 }
 
 func TestAGreetingIsNotProgress(t *testing.T) {
-	bubble(t, "so the attempt limit holds", func(t *testing.T) {
+	runInSynctest(t, "so the attempt limit holds", func(t *testing.T) {
 		r := newRig(t, always(greetThenFail(4900*ms)), resume)
 		assertGaveUp(t, assertReceives(t, r.subscribe(1), []int64{0, 0, 0}), grpcretry.ErrMaxAttempts, 3, codes.Unavailable)
 		r.saw(3)
 	})
-	bubble(t, "and so does the budget", func(t *testing.T) {
+	runInSynctest(t, "and so does the budget", func(t *testing.T) {
 		r := newRig(t, always(greetThenFail(0)), resume, noBackoff, grpcretry.WithMaxAttempts(99), grpcretry.WithBudget(0, 4))
 		assertGaveUp(t, assertReceives(t, r.list(1), make([]int64, 5)), grpcretry.ErrBudgetExhausted, 5, codes.Unavailable)
 		r.saw(5)
@@ -150,7 +150,7 @@ func TestAGreetingIsNotProgress(t *testing.T) {
 
 func TestAQuietWatchLivesOn(t *testing.T) {
 	for name, quiet := range map[string]step{"greeted": greetThenFail(time.Hour), "silent": {Delay: time.Hour, Err: down.Err}} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := newRig(t, steps(slices.Repeat([]step{quiet}, 24)...), resume)
 			ids, err := drain(r.subscribe(1))
 			require.NoError(t, err)
@@ -158,7 +158,7 @@ func TestAQuietWatchLivesOn(t *testing.T) {
 			r.saw(25)
 		})
 	}
-	bubble(t, "past the first-response timeout", func(t *testing.T) {
+	runInSynctest(t, "past the first-response timeout", func(t *testing.T) {
 		r := newRig(t, steps(downAfter(1), step{Delay: time.Hour}), resume, grpcretry.WithFirstResponseTimeout(time.Second))
 		require.NoError(t, assertReceives(t, r.subscribe(2), upTo(2)))
 		r.saw(2)
@@ -170,7 +170,7 @@ func TestAResetIsResumedButAHandlersInternalIsNot(t *testing.T) {
 	reset := tagged(downAfter(1), "")
 	reset.Trailer["tag"][0] = string(slices.Repeat([]byte{'x'}, 2000))
 	internal := step{Err: fail(codes.Internal).Err, After: 1}
-	bubble(t, "with and without WithResume", func(t *testing.T) {
+	runInSynctest(t, "with and without WithResume", func(t *testing.T) {
 		r := dialRig(t, testserver.Start(steps(reset, reset, internal)), append(interceptors(), grpc.WithMaxHeaderListSize(1000))...)
 		_, err := drain(r.list(3))
 		require.ErrorContains(t, err, "RST_STREAM")
@@ -187,7 +187,7 @@ func TestResumeTypesMustFit(t *testing.T) {
 	wrongResponse := grpcretry.WithResume(func(_, _ *testpb.Request) grpcretry.Progress { return grpcretry.Resumable })
 	for _, opt := range (options{wrongRequest, wrongResponse}) {
 		for name, call := range shapes {
-			bubble(t, name, func(t *testing.T) {
+			runInSynctest(t, name, func(t *testing.T) {
 				finishes, option := onFinish()
 				r := newRig(t, steps(), opt)
 				err := call(context.WithoutCancel(t.Context()), r, option)
@@ -206,7 +206,7 @@ func TestResumeTypesMustFit(t *testing.T) {
 
 func TestTrailerIsSafeAfterARefusal(t *testing.T) {
 	wrong := grpcretry.WithResume(func(_, _ *testpb.Request) grpcretry.Progress { return grpcretry.Resumable })
-	bubble(t, "while the server's may be arriving", func(t *testing.T) {
+	runInSynctest(t, "while the server's may be arriving", func(t *testing.T) {
 		r := newRig(t, always(tagged(step{}, "end")), wrong)
 		for i := range 300 {
 			stream := r.list(0)
@@ -222,7 +222,7 @@ func TestTrailerIsSafeAfterARefusal(t *testing.T) {
 }
 
 func TestAResumedRequestKeepsItsOtherFields(t *testing.T) {
-	bubble(t, "though the caller reuses it", func(t *testing.T) {
+	runInSynctest(t, "though the caller reuses it", func(t *testing.T) {
 		r := newRig(t, steps(downAfter(1)), resume)
 		req := &testpb.Request{Last: 2, Payload: []byte("filter")}
 		stream, err := r.ServerStream(t.Context(), req)
@@ -235,7 +235,7 @@ func TestAResumedRequestKeepsItsOtherFields(t *testing.T) {
 }
 
 func TestProgressRefundsAResumption(t *testing.T) {
-	bubble(t, "so one token serves for ever", func(t *testing.T) {
+	runInSynctest(t, "so one token serves for ever", func(t *testing.T) {
 		r := newRig(t, steps(slices.Repeat([]step{downAfter(1)}, 20)...), resume, noBackoff, grpcretry.WithBudget(0, 1))
 		require.NoError(t, assertReceives(t, r.list(21), upTo(21)))
 		r.saw(21)

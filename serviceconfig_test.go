@@ -44,14 +44,14 @@ func TestServiceConfigNamesMatchAsInGRPC(t *testing.T) {
 	four := grpcretry.WithMaxAttempts(4)
 	config, fromWindows := parse(t, layeredConfig), parse(t, "\ufeff"+strings.ReplaceAll(layeredConfig, "\n", "\r\n"))
 	for name, opts := range map[string]options{"first": {config, four}, "last": {four, config}, "from Windows": {four, fromWindows}} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := newRig(t, always(down), opts...)
 			for method, want := range map[string]int{"/a.A/Any": 7, "/a.A/Inherits": 4, "/a.A/NoPolicy": 1, "/a.A/NoCodes": 1, "/a.A/Spaced": 2, "/b.B/Any": 1} {
 				assert.Equal(t, want, r.attemptsOf(method), method)
 			}
 		})
 	}
-	bubble(t, "with other scopes", func(t *testing.T) {
+	runInSynctest(t, "with other scopes", func(t *testing.T) {
 		r := newRig(t, always(down), grpcretry.ForMethod("/b.B/", four), grpcretry.ForIdempotent(four), config)
 		assert.Equal(t, 4, r.attemptsOf("/b.B/Any"))
 		assert.Equal(t, 4, r.attemptsOf(service+"Get"))
@@ -65,38 +65,38 @@ func TestServiceConfigNamesMatchAsInGRPC(t *testing.T) {
 }
 
 func TestServiceConfigFields(t *testing.T) {
-	bubble(t, "timeout covers the whole call", func(t *testing.T) {
-		r := newRig(t, always(after(400*ms, down)), exactly, parse(t, forAll(`"timeout": "0.700s", "retryPolicy": {"retryableStatusCodes": [14]}`)))
+	runInSynctest(t, "timeout covers the whole call", func(t *testing.T) {
+		r := newRig(t, always(after(400*ms, down)), noJitter, parse(t, forAll(`"timeout": "0.700s", "retryPolicy": {"retryableStatusCodes": [14]}`)))
 		assert.ErrorContains(t, r.call(), "deadline exceeded")
 		assert.Equal(t, 700*ms, r.elapsed())
 		r.saw(2)
 	})
-	bubble(t, "perAttemptRecvTimeout", func(t *testing.T) {
-		r := newRig(t, steps(stall), exactly, parse(t, forAll(`"retryPolicy": {"perAttemptRecvTimeout": "2s", "retryableStatusCodes": [14]}`)))
+	runInSynctest(t, "perAttemptRecvTimeout", func(t *testing.T) {
+		r := newRig(t, steps(stall), noJitter, parse(t, forAll(`"retryPolicy": {"perAttemptRecvTimeout": "2s", "retryableStatusCodes": [14]}`)))
 		require.NoError(t, r.call())
 		r.sawAt(0, 2100*ms)
 	})
-	bubble(t, "a negative timeout is none", func(t *testing.T) {
+	runInSynctest(t, "a negative timeout is none", func(t *testing.T) {
 		r := newRig(t, always(after(time.Hour, step{})), parse(t, forAll(`"timeout": "-1s"`)))
 		require.NoError(t, r.call())
 		r.saw(1)
 	})
-	bubble(t, "hedgingPolicy", func(t *testing.T) {
+	runInSynctest(t, "hedgingPolicy", func(t *testing.T) {
 		r := newRig(t, steps(fail(codes.Aborted), stall, stall, down), parse(t, forAll(
 			`"hedgingPolicy": {"maxAttempts": 4, "hedgingDelay": ".5s", "nonFatalStatusCodes": ["ABORTED"]}`)))
 		assertUntouched(t, r.call(), codes.Unavailable)
 		r.sawAt(0, 0, 500*ms, time.Second)
 	})
-	bubble(t, "hedgingPolicy with no delay", func(t *testing.T) {
+	runInSynctest(t, "hedgingPolicy with no delay", func(t *testing.T) {
 		r := newRig(t, always(after(ms, step{})), parse(t, forAll(`"hedgingPolicy": {}`)))
 		require.NoError(t, r.call())
 		r.saw(3)
 	})
-	bubble(t, "retryThrottling", func(t *testing.T) {
+	runInSynctest(t, "retryThrottling", func(t *testing.T) {
 		r := newRig(t, always(down), noBackoff, parse(t, `{"retryThrottling": {"maxTokens": 10, "tokenRatio": 0.1},
 			"methodConfig": [{"name": [{}], "retryPolicy": {"maxAttempts": 99, "retryableStatusCodes": [14]}}]}`))
 		require.ErrorIs(t, r.call(), grpcretry.ErrBudgetExhausted)
-		r.saw(1 + 5)
+		r.saw(5) // as in grpc-go, which stops at the fifth failure
 	})
 }
 

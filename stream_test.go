@@ -79,7 +79,7 @@ func swallowThenFail(n int) step {
 }
 
 func TestACommittedStreamIsNotRestarted(t *testing.T) {
-	bubble(t, "by a response", func(t *testing.T) {
+	runInSynctest(t, "by a response", func(t *testing.T) {
 		events, observer := observe()
 		r := newRig(t, always(tagged(downAfter(2), "end")), observer)
 		stream := r.list(5)
@@ -90,7 +90,7 @@ func TestACommittedStreamIsNotRestarted(t *testing.T) {
 		assert.Equal(t, grpcretry.ErrCommitted, events.all()[0].Reason)
 		r.saw(1)
 	})
-	bubble(t, "by headers", func(t *testing.T) {
+	runInSynctest(t, "by headers", func(t *testing.T) {
 		r := newRig(t, always(tagged(down, "first")))
 		stream := r.list(1)
 		header, err := stream.Header()
@@ -99,7 +99,7 @@ func TestACommittedStreamIsNotRestarted(t *testing.T) {
 		assertUntouched(t, assertReceives(t, stream, nil), codes.Unavailable)
 		r.saw(1)
 	})
-	bubble(t, "by an error from Send", func(t *testing.T) {
+	runInSynctest(t, "by an error from Send", func(t *testing.T) {
 		finishes, option := onFinish()
 		r := newRig(t, steps(), grpcretry.WithClassifier(func(grpcretry.Attempt) grpcretry.Class { return grpcretry.Retryable }))
 		stream := r.bidi(grpc.MaxCallSendMsgSize(10), option)
@@ -118,7 +118,7 @@ func TestACommittedStreamIsNotRestarted(t *testing.T) {
 		"by empty messages":        {5000, 0, 0},
 		"a minute after message 2": {4, 1, 31 * time.Second},
 	} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := newRig(t, steps(downAfter(c.count)))
 			stream := r.upload()
 			require.NoError(t, sendAll(stream, c.count, c.size, c.pace))
@@ -132,7 +132,7 @@ func TestACommittedStreamIsNotRestarted(t *testing.T) {
 }
 
 func TestHeaderWaitsForTheAttemptThatLasts(t *testing.T) {
-	bubble(t, "alone", func(t *testing.T) {
+	runInSynctest(t, "alone", func(t *testing.T) {
 		r := newRig(t, steps(down, down, tagged(step{}, "third")))
 		stream := r.list(2)
 		header, err := stream.Header()
@@ -141,7 +141,7 @@ func TestHeaderWaitsForTheAttemptThatLasts(t *testing.T) {
 		require.NoError(t, assertReceives(t, stream, upTo(2)))
 		r.saw(3)
 	})
-	bubble(t, "beside a receiver", func(t *testing.T) {
+	runInSynctest(t, "beside a receiver", func(t *testing.T) {
 		r := newRig(t, steps(step{Delay: ms, Err: down.Err}, down, tagged(step{}, "third")))
 		stream := r.list(2)
 		var headers journal[string]
@@ -155,7 +155,7 @@ func TestHeaderWaitsForTheAttemptThatLasts(t *testing.T) {
 		assert.Equal(t, []string{"third", "third"}, headers.all())
 		r.saw(3)
 	})
-	bubble(t, "when the last never opens", func(t *testing.T) {
+	runInSynctest(t, "when the last never opens", func(t *testing.T) {
 		r := newRig(t, always(down), grpcretry.WithReconnectWait(0))
 		stream := r.list(2)
 		time.AfterFunc(ms, r.Stop)
@@ -166,7 +166,7 @@ func TestHeaderWaitsForTheAttemptThatLasts(t *testing.T) {
 		assertGaveUp(t, assertReceives(t, stream, nil), grpcretry.ErrMaxAttempts, 3, codes.Unavailable)
 		r.saw(1)
 	})
-	bubble(t, "when none does", func(t *testing.T) {
+	runInSynctest(t, "when none does", func(t *testing.T) {
 		r := newRig(t, always(down))
 		stream := r.list(2)
 		header, err := stream.Header()
@@ -178,7 +178,7 @@ func TestHeaderWaitsForTheAttemptThatLasts(t *testing.T) {
 }
 
 func TestContextSpansAttempts(t *testing.T) {
-	bubble(t, "and ends with the stream", func(t *testing.T) {
+	runInSynctest(t, "and ends with the stream", func(t *testing.T) {
 		r := newRig(t, steps(down))
 		stream := r.list(2)
 		assert.Nil(t, stream.Trailer())
@@ -203,7 +203,7 @@ func TestOnFinishFiresForAStreamNeverReadAgain(t *testing.T) {
 			"cancelled": func(_ *rig, cancel context.CancelFunc) { cancel() },
 			"closed":    func(r *rig, _ context.CancelFunc) { _ = r.conn.Close() },
 		} {
-			bubble(t, name, func(t *testing.T) {
+			runInSynctest(t, name, func(t *testing.T) {
 				r := newRig(t, steps(down))
 				finishes, option := onFinish()
 				ctx, cancel := context.WithCancel(t.Context())
@@ -240,7 +240,7 @@ func TestUploadsAreReplayedAsSent(t *testing.T) {
 		"a message over the limit":      {down, 2, 1 << 20, ms},
 		"one message, then a long wait": {downAfter(99), 1, 1, time.Hour},
 	} {
-		bubble(t, name, func(t *testing.T) {
+		runInSynctest(t, name, func(t *testing.T) {
 			r := newRig(t, steps(c.failure))
 			stream := r.upload()
 			synctest.Wait()
@@ -254,7 +254,7 @@ func TestUploadsAreReplayedAsSent(t *testing.T) {
 			}
 		})
 	}
-	bubble(t, "a server stream's request, whatever its size", func(t *testing.T) {
+	runInSynctest(t, "a server stream's request, whatever its size", func(t *testing.T) {
 		r := newRig(t, steps(swallowThenFail(1)), grpcretry.WithReplayLimit(0))
 		req := &testpb.Request{Last: 2, Payload: make([]byte, 1<<20)}
 		stream, err := r.ServerStream(t.Context(), req)
@@ -266,7 +266,7 @@ func TestUploadsAreReplayedAsSent(t *testing.T) {
 }
 
 func TestSendGivesUpWithEOF(t *testing.T) {
-	bubble(t, "and Recv has the failure", func(t *testing.T) {
+	runInSynctest(t, "and Recv has the failure", func(t *testing.T) {
 		r := newRig(t, always(downAfter(1)))
 		stream := r.upload()
 		assert.Equal(t, io.EOF, sendAll(stream, 100, 1, ms))
@@ -278,7 +278,7 @@ func TestSendGivesUpWithEOF(t *testing.T) {
 
 func TestSendLosesNoUnreadResponse(t *testing.T) {
 	for _, method := range []string{testpb.TestService_Bidi_FullMethodName, "/unregistered.Service/Chat"} {
-		bubble(t, method, func(t *testing.T) {
+		runInSynctest(t, method, func(t *testing.T) {
 			r := newRig(t, always(downAfter(2)))
 			raw, err := r.conn.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, method)
 			require.NoError(t, err)
@@ -288,7 +288,7 @@ func TestSendLosesNoUnreadResponse(t *testing.T) {
 			r.saw(1)
 		})
 	}
-	bubble(t, "an upload that the server ends early, received while Send finishes it", func(t *testing.T) {
+	runInSynctest(t, "an upload that the server ends early, received while Send finishes it", func(t *testing.T) {
 		r := newRig(t, always(step{Handle: func(s testserver.Stream) error { return s.Send(&testpb.Response{Id: 7}) }}))
 		var resp testpb.Response
 		var stream grpc.ClientStream
@@ -300,7 +300,7 @@ func TestSendLosesNoUnreadResponse(t *testing.T) {
 }
 
 func TestReplayDoesNotBlockTheReceiver(t *testing.T) {
-	bubble(t, "200 KiB on 64 KiB windows", func(t *testing.T) {
+	runInSynctest(t, "200 KiB on 64 KiB windows", func(t *testing.T) {
 		const window, count = 64 << 10, 50
 		verbose := step{Handle: func(stream testserver.Stream) error {
 			for {
@@ -324,7 +324,7 @@ func TestReplayDoesNotBlockTheReceiver(t *testing.T) {
 }
 
 func TestAStreamThatFinishedInTimeSucceeds(t *testing.T) {
-	bubble(t, "though it is read after the deadline", func(t *testing.T) {
+	runInSynctest(t, "though it is read after the deadline", func(t *testing.T) {
 		r := newRig(t, steps())
 		stream := r.list(3, grpcretry.WithCallTimeout(time.Second))
 		time.Sleep(time.Minute)
@@ -336,29 +336,29 @@ func TestAStreamThatFinishedInTimeSucceeds(t *testing.T) {
 func TestFirstResponseTimeout(t *testing.T) {
 	timeout := grpcretry.WithFirstResponseTimeout(time.Second)
 	for _, name := range []string{"server stream", "client stream", "bidi"} {
-		bubble(t, name, func(t *testing.T) {
-			r := newRig(t, steps(stall, step{}, stall, stall, stall), timeout, exactly)
+		runInSynctest(t, name, func(t *testing.T) {
+			r := newRig(t, steps(stall, step{}, stall, stall, stall), timeout, noJitter)
 			require.NoError(t, shapes[name](t.Context(), r))
 			r.sawAt(0, 1100*ms)
 			assertGaveUp(t, shapes[name](t.Context(), r), grpcretry.ErrMaxAttempts, 3, codes.DeadlineExceeded)
 			r.saw(5)
 		})
 	}
-	bubble(t, "in Header", func(t *testing.T) {
-		r := newRig(t, steps(stall), timeout, exactly)
+	runInSynctest(t, "in Header", func(t *testing.T) {
+		r := newRig(t, steps(stall), timeout, noJitter)
 		header, _ := r.list(1).Header()
 		assert.NotNil(t, header)
 		r.sawAt(0, 1100*ms)
 	})
-	bubble(t, "while opening", func(t *testing.T) {
-		r := newRig(t, steps(), timeout, exactly)
+	runInSynctest(t, "while opening", func(t *testing.T) {
+		r := newRig(t, steps(), timeout, noJitter)
 		r.Stop()
 		_, err := r.Bidi(t.Context(), grpc.WaitForReady(true))
 		assertGaveUp(t, err, grpcretry.ErrMaxAttempts, 3, codes.DeadlineExceeded)
 		assert.Equal(t, 3300*ms, r.elapsed())
 		r.saw(0)
 	})
-	bubble(t, "not while sending, nor after a response", func(t *testing.T) {
+	runInSynctest(t, "not while sending, nor after a response", func(t *testing.T) {
 		r := newRig(t, steps(), timeout, grpcretry.WithAttemptTimeout(ms))
 		stream := r.bidi()
 		require.NoError(t, sendAll(stream, 2, 1, 5*time.Second))
@@ -369,7 +369,7 @@ func TestFirstResponseTimeout(t *testing.T) {
 }
 
 func TestASendAfterTheHalfCloseIsNeverReplayed(t *testing.T) {
-	bubble(t, "and fails the stream", func(t *testing.T) {
+	runInSynctest(t, "and fails the stream", func(t *testing.T) {
 		r := newRig(t, steps(downAfter(99)))
 		stream := r.upload()
 		require.NoError(t, sendAll(stream, 1, 1, 0))

@@ -62,21 +62,21 @@ func TestAnUploadThatGRPCWouldReviveIsNotTruncated(t *testing.T) {
 		_ = sendAll(stream, 3, 1, 0) // Recv has the outcome
 		return stream.CloseAndRecv()
 	}
-	bubble(t, "grpc-go alone", func(t *testing.T) {
+	runInSynctest(t, "grpc-go alone", func(t *testing.T) {
 		r, stream := orphan(t)
 		resp, err := late(stream)
 		require.NoError(t, err)
 		assert.Equal(t, upTo(1), resp.GetIds())
 		r.saw(1)
 	})
-	bubble(t, "retried", func(t *testing.T) {
+	runInSynctest(t, "retried", func(t *testing.T) {
 		r, stream := orphan(t, interceptors()...)
 		resp, err := late(stream)
 		require.NoError(t, err)
 		assert.Equal(t, upTo(3), resp.GetIds())
 		r.saw(1)
 	})
-	bubble(t, "disabled", func(t *testing.T) {
+	runInSynctest(t, "disabled", func(t *testing.T) {
 		r, stream := orphan(t, interceptors(grpcretry.Disable())...)
 		_, err := late(stream)
 		assertUntouched(t, err, codes.Unavailable)
@@ -84,7 +84,7 @@ func TestAnUploadThatGRPCWouldReviveIsNotTruncated(t *testing.T) {
 	})
 	// The sender is blocked by flow control when the connection dies, so it races the receiver.
 	for range 50 {
-		bubble(t, "beside a receiver", func(t *testing.T) {
+		runInSynctest(t, "beside a receiver", func(t *testing.T) {
 			r, stream := orphan(t, interceptors()...)
 			var sender sync.WaitGroup
 			defer sender.Wait()
@@ -115,7 +115,7 @@ func goAway() net.Conn {
 // grpc's transparent retry then runs inside SendMsg, which returns a status in place of io.EOF.
 func TestSendRetriesAStatusFromGRPCsTransparentRetry(t *testing.T) {
 	for _, clientStreams := range []bool{true, false} {
-		bubble(t, "with no server to go to", func(t *testing.T) {
+		runInSynctest(t, "with no server to go to", func(t *testing.T) {
 			server, dials := testserver.Start(steps()), new(atomic.Int32)
 			r := dialRig(t, server, append(interceptors(), grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
 				if dials.Add(1) == 1 {

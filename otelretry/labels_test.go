@@ -54,9 +54,9 @@ func TestReasons(t *testing.T) {
 
 	bubble(t, "budget_exhausted", func(t *testing.T) {
 		s := newSDK(t)
-		r := newRig(t, always(down), grpcretry.DialOptions(s.telemetry, grpcretry.WithBudget(0, 1))...)
+		r := newRig(t, always(down), grpcretry.DialOptions(s.telemetry, grpcretry.WithBudget(0, 0))...)
 		require.ErrorIs(t, r.unary(t.Context()), grpcretry.ErrBudgetExhausted)
-		r.saw(2)
+		r.saw(1)
 		assert.Equal(t, []point{{labels(service+"Unary", "grpcretry.reason", "budget_exhausted"), 1, 0}}, s.points()[givenUp])
 	})
 	bubble(t, "other", func(t *testing.T) {

@@ -78,7 +78,7 @@ func outage(ctx context.Context, s *stage) (string, error) {
 	var calls sync.WaitGroup
 	for i := range errs {
 		calls.Go(func() { _, errs[i] = call()(ctx, s) })
-		time.Sleep(time.Millisecond)
+		time.Sleep(3 * time.Millisecond)
 	}
 	calls.Wait()
 	refused := 0

@@ -38,23 +38,22 @@ type Budget struct {
 	firstLoss, lastLoss time.Time // a refusal is a loss too
 }
 
-// An account is one call's view of a budget. With a nil Budget it allows everything.
+// An account is a budget as one policy sees it at one time. With a nil Budget it allows everything.
 type account struct {
 	*Budget
 	terms   Terms
 	ceiling float64 // the most that the budget holds at present
 	price   float64 // of a call that is not saved: a token for each retry allowed
-	call    *Call
 	now     time.Time
 }
 
 // openAccount brings the budget up to date.
-func openAccount(p *Policy, c *Call, t Target, now time.Time) account {
+func openAccount(p *Policy, t Target, now time.Time) account {
 	b := t.Budget
 	if b == nil || p.Budget == nil {
-		return account{call: c}
+		return account{}
 	}
-	a := account{Budget: b, terms: *p.Budget, price: float64(min(p.MaxAttempts-1, maxPrice)), call: c, now: now}
+	a := account{Budget: b, terms: *p.Budget, price: float64(min(p.MaxAttempts-1, maxPrice)), now: now}
 	reserve := a.terms.Reserve
 
 	successes, elapsed := b.successes.advance(t.Successes, now)
@@ -80,9 +79,9 @@ func (a account) empty() bool { return a.Budget != nil && a.balance < 1 }
 // admit asks once for all of a call's retries. While there is credit, any number of
 // calls can ride out a blip together. Without it a call pays first, so that a crowd
 // cannot all spend the same last token.
-func (a account) admit() bool {
+func (a account) admit(c *Call) bool {
 	switch {
-	case a.Budget == nil || a.call.admitted || !a.noCredit:
+	case a.Budget == nil || c.admitted || !a.noCredit:
 	case a.empty():
 		if a.lastLoss = a.now; a.refusingSince.IsZero() {
 			a.refusingSince = a.now
@@ -90,21 +89,21 @@ func (a account) admit() bool {
 		return false
 	default:
 		a.balance -= a.price
-		a.call.paid = a.price
+		c.paid = a.price
 	}
-	a.call.admitted = true
+	c.admitted = true
 	return true
 }
 
 // charge takes the price of an admitted call whose retry has failed, once. Credit
 // leaves no debt, or one failed burst would stop retries for hours.
-func (a account) charge(lost bool) {
-	if a.Budget == nil || !a.call.admitted {
+func (a account) charge(c *Call, lost bool) {
+	if a.Budget == nil || !c.admitted {
 		return
 	}
-	if a.call.paid == 0 {
+	if c.paid == 0 {
 		a.balance -= min(a.price, max(0, a.balance))
-		a.call.paid = a.price
+		c.paid = a.price
 	}
 	if lost {
 		a.noCredit = a.noCredit || a.balance <= a.ceiling/2
@@ -114,9 +113,9 @@ func (a account) charge(lost bool) {
 	}
 }
 
-func (a account) refund() {
+func (a account) refund(c *Call) {
 	if a.Budget != nil {
-		a.balance += a.call.paid + min(savedBonus*a.terms.Ratio, maxBonus)
+		a.balance += c.paid + min(savedBonus*a.terms.Ratio, maxBonus)
 	}
 }
 

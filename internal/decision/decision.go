@@ -26,15 +26,16 @@ type question struct {
 	now     time.Time
 }
 
-// Decide says what follows a failure, and updates the call and the target to match.
-func Decide(p *Policy, c *Call, f *Failure, t Target, now time.Time) Verdict {
-	q := question{policy: p, call: c, failure: f, outage: t.Outage, budget: openAccount(p, c, t, now), now: now}
+// Decide says what follows a failure, and returns the call's next state. It updates
+// the target's to match.
+func Decide(p *Policy, c Call, f *Failure, t Target, now time.Time) (Verdict, Call) {
+	q := question{policy: p, call: &c, failure: f, outage: t.Outage, budget: openAccount(p, t, now), now: now}
 	if f.Retryable && !f.wasHeld() {
 		q.takeNote()
 	}
 	v := q.answer()
 	if c.Attempts > 1 && (f.Retryable || q.timeLeft() <= 0) {
-		q.budget.charge(c.Attempts >= lostAfter || v.Action == Stop || v.Cause == ByProxy)
+		q.budget.charge(&c, c.Attempts >= lostAfter || v.Action == Stop || v.Cause == ByProxy)
 	}
 	if f.wasHeld() && v.Action != Hold {
 		c.held += now.Sub(f.Ended) + v.Wait
@@ -47,19 +48,19 @@ func Decide(p *Policy, c *Call, f *Failure, t Target, now time.Time) Verdict {
 	case v.Action == Retry && !f.OthersRunning:
 		c.backoffs++
 	}
-	return v
+	return v, c
 }
 
 // Hedge reports whether a call may start another attempt beside those running,
 // and spends the allowance if so. calls counts the target's hedged calls.
 func Hedge(p *Policy, c *Call, interrupted error, t Target, a *Allowance, calls int64, now time.Time) bool {
 	return interrupted == nil && c.Attempts < p.MaxAttempts && !c.ServerSaidStop && !now.Before(c.NotBefore) &&
-		!openAccount(p, c, t, now).empty() && a.spend(calls, now)
+		!openAccount(p, t, now).empty() && a.spend(calls, now)
 }
 
 // Save closes the account of a call that was admitted and has now been answered.
 func Save(p *Policy, c *Call, t Target, now time.Time) {
-	openAccount(p, c, t, now).refund()
+	openAccount(p, t, now).refund(c)
 	c.admitted, c.paid = false, 0
 }
 
@@ -120,7 +121,7 @@ func (q *question) answer() Verdict {
 	if v, ok := q.awaitBackend(next); ok {
 		return v
 	}
-	if !q.budget.admit() {
+	if !q.budget.admit(c) {
 		return q.awaitBudget()
 	}
 	return next

@@ -30,7 +30,7 @@ func (q *question) awaitBackend(next Verdict) (Verdict, bool) {
 	case !o.confirmed || f.holdCause == ByProxy:
 		return Verdict{}, false
 	}
-	admitted := q.budget.admit()
+	admitted := q.budget.admit(q.call)
 	if admitted && q.call.Attempts+1 < q.policy.MaxAttempts {
 		return Verdict{}, false
 	}

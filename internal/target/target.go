@@ -79,8 +79,9 @@ func (t *Target) Answered(name string, p *decision.Policy, c *decision.Call) {
 }
 
 // Decide is [decision.Decide] for a failure that is part of outage o, if not nil.
-func (t *Target) Decide(name string, p *decision.Policy, c *decision.Call, f *decision.Failure, o *Outage, now time.Time) decision.Verdict {
-	if !f.Retryable && !c.Admitted() {
+// A nil Target has no budget.
+func (t *Target) Decide(name string, p *decision.Policy, c decision.Call, f *decision.Failure, o *Outage, now time.Time) (decision.Verdict, decision.Call) {
+	if t == nil || !f.Retryable && !c.Admitted() {
 		return decision.Decide(p, c, f, decision.Target{}, now)
 	}
 	m := t.methods.Get(name, func() *method { return new(method) })

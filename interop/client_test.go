@@ -153,6 +153,16 @@ func assertOnlyAttempt(t *testing.T, c *client, err error) {
 	assert.Equal(t, []error{err}, c.failed())
 }
 
+// onFirstRetry runs act before the call is first retried or resumed.
+func onFirstRetry(act func()) grpcretry.Option {
+	var once sync.Once
+	return grpcretry.WithObserver(func(_ context.Context, e grpcretry.Event) {
+		if e.Kind == grpcretry.EventRetry || e.Kind == grpcretry.EventResume {
+			once.Do(act)
+		}
+	})
+}
+
 // onFirstWait runs act before the call's first wait for that cause. The call
 // waits for its observer, so a server can take its time to come back.
 func onFirstWait(cause grpcretry.Cause, act func()) grpcretry.Option {

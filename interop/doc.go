@@ -1,9 +1,10 @@
-// Package interop tests grpcretry against etcd, nginx and grpc-js, each a real
-// process on 127.0.0.1. On Debian, from this directory:
+// Package interop tests grpcretry against etcd, grpc-js, three proxies and two SQL
+// servers, each a real process on 127.0.0.1. On Debian, from this directory:
 //
-//	apt-get install -y --no-install-recommends etcd-server nginx
+//	apt-get install -y --no-install-recommends etcd-server nginx haproxy postgresql mariadb-server-core
 //	npm ci --prefix grpcjs
 //	go test -race -count=1 ./...
 //
-// The tests of a missing server are skipped, or fail if CI=true.
+// The tests of a missing server are skipped, or fail if CI=true. Debian lacks
+// Traefik, so its tests are skipped whenever it is not on PATH; conda-forge has it.
 package interop

@@ -109,9 +109,11 @@ func (p *process) listens() bool {
 }
 
 // kill sends SIGKILL, and returns once the process is gone.
-func (p *process) kill() {
+func (p *process) kill() { p.stop(os.Kill) }
+
+func (p *process) stop(signal os.Signal) {
 	if p.cmd != nil {
-		_ = p.cmd.Process.Kill() // it may be dead already
+		_ = p.cmd.Process.Signal(signal) // it may be dead already
 		<-p.exited
 	}
 }

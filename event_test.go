@@ -1,21 +1,15 @@
 package grpcretry_test
 
 import (
-	"bytes"
 	"context"
-	"log/slog"
-	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/testpb"
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
 
@@ -58,42 +52,5 @@ func TestEventsOfASingleAttempt(t *testing.T) {
 		assert.Same(t, errs[1], got[1].Err)
 		assert.Equal(t, []error{grpcretry.ErrDeadlineTooNear, grpcretry.ErrDisabled}, []error{got[0].Reason, got[1].Reason})
 		r.saw(5)
-	})
-}
-
-func textLogger(level slog.Level) (*bytes.Buffer, *slog.Logger) {
-	out := new(bytes.Buffer)
-	return out, slog.New(slog.NewTextHandler(out, &slog.HandlerOptions{Level: level, ReplaceAttr: func(_ []string, a slog.Attr) slog.Attr {
-		if a.Key == slog.TimeKey {
-			return slog.Attr{}
-		}
-		return a
-	}}))
-}
-
-func TestLoggerRecords(t *testing.T) {
-	runInSynctest(t, "no payloads, no metadata, one line each", func(t *testing.T) {
-		out, logger := textLogger(slog.LevelDebug)
-		failure := tagged(step{Err: status.Error(codes.Unavailable, "down\nlevel=ERROR")}, "secret")
-		r := newRig(t, always(failure), grpcretry.WithLogger(logger), noJitter, grpcretry.WithMaxAttempts(2))
-		_, err := r.Unary(metadata.AppendToOutgoingContext(t.Context(), "token", "secret"), &testpb.Request{Payload: []byte("secret")})
-		require.Error(t, err)
-		const where, why = " method=" + unaryMethod + " target=" + testserver.Target, ` code=Unavailable error="down\nlevel=ERROR"` + "\n"
-		assert.Equal(t, `level=DEBUG msg="grpcretry: retry"`+where+` attempt=1 delay=100ms cause=backoff`+why+
-			`level=WARN msg="grpcretry: gave up"`+where+` attempts=2 hedges=0 waited=100ms reason="attempt limit reached"`+why, out.String())
-		r.saw(2)
-	})
-	runInSynctest(t, "an outage does not flood", func(t *testing.T) {
-		out, logger := textLogger(slog.LevelInfo)
-		r := newRig(t, always(down), grpcretry.WithMaxAttempts(1))
-		for range 1500 {
-			require.Error(t, r.call(grpcretry.WithLogger(logger)))
-			require.Error(t, r.call(grpcretry.WithLogger(logger), grpcretry.Disable()))
-			time.Sleep(10 * ms)
-		}
-		lines := strings.Split(strings.TrimSpace(out.String()), "\n")
-		require.Len(t, lines, 2)
-		assert.Contains(t, lines[1], "suppressed=999")
-		r.saw(3000)
 	})
 }

@@ -1,0 +1,185 @@
+package grpcretry_test
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"math"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/grpcretry/grpcretry"
+	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testserver"
+)
+
+type logLines struct{ journal[string] }
+
+func (l *logLines) Write(line []byte) (int, error) {
+	l.add(string(line))
+	return len(line), nil
+}
+
+func textLogger(level slog.Level) (*logLines, *slog.Logger) {
+	out := new(logLines)
+	return out, slog.New(slog.NewTextHandler(out, &slog.HandlerOptions{Level: level, ReplaceAttr: func(_ []string, a slog.Attr) slog.Attr {
+		if a.Key == slog.TimeKey {
+			return slog.Attr{}
+		}
+		return a
+	}}))
+}
+
+func TestLoggerRecords(t *testing.T) {
+	runInSynctest(t, "no payloads, no metadata, one line each", func(t *testing.T) {
+		out, logger := textLogger(slog.LevelDebug)
+		failure := tagged(step{Err: status.Error(codes.Unavailable, "down\nlevel=ERROR")}, "secret")
+		r := newRig(t, always(failure), grpcretry.WithLogger(logger), noJitter, grpcretry.WithMaxAttempts(2))
+		_, err := r.Unary(metadata.AppendToOutgoingContext(t.Context(), "token", "secret"), &testpb.Request{Payload: []byte("secret")})
+		require.Error(t, err)
+		const where, why = " method=" + unaryMethod + " target=" + testserver.Target, ` code=Unavailable error="down\nlevel=ERROR"` + "\n"
+		assert.Equal(t, `level=DEBUG msg="grpcretry: retry"`+where+` attempt=1 delay=100ms cause=backoff`+why+
+			`level=WARN msg="grpcretry: gave up"`+where+` attempts=2 hedges=0 waited=100ms reason="attempt limit reached"`+why, strings.Join(out.all(), ""))
+		r.saw(2)
+	})
+	runInSynctest(t, "an outage does not flood", func(t *testing.T) {
+		out, logger := textLogger(slog.LevelInfo)
+		r := newRig(t, always(down), grpcretry.WithMaxAttempts(1))
+		for range 1500 {
+			require.Error(t, r.call(grpcretry.WithLogger(logger)))
+			require.Error(t, r.call(grpcretry.WithLogger(logger), grpcretry.Disable()))
+			time.Sleep(10 * ms)
+		}
+		lines := out.all()
+		require.Len(t, lines, 2)
+		assert.Contains(t, lines[1], "suppressed=999")
+		r.saw(3000)
+	})
+}
+
+// failOnce makes a call that is given up on, over a new connection to the server by that name.
+func failOnce(t *testing.T, server *testserver.Server, name string, logger *slog.Logger) {
+	t.Helper()
+	conn, err := grpc.NewClient("passthrough:///"+name, append(server.DialOptions(), interceptors(grpcretry.WithLogger(logger))...)...)
+	require.NoError(t, err)
+	require.ErrorIs(t, shapes["unary"](t.Context(), testpb.NewTestServiceClient(conn), grpcretry.WithMaxAttempts(1)), grpcretry.ErrMaxAttempts)
+	require.NoError(t, conn.Close())
+}
+
+func TestLoggerWarnsPerTarget(t *testing.T) {
+	runInSynctest(t, "a busy target does not hide a quiet one", func(t *testing.T) {
+		out, logger := textLogger(slog.LevelInfo)
+		r := newRig(t, always(down))
+		for range 120 {
+			failOnce(t, r.Server, "busy", logger)
+		}
+		failOnce(t, r.Server, "quiet", logger)
+		time.Sleep(10 * time.Second)
+		failOnce(t, r.Server, "quiet", logger)
+		failOnce(t, r.Server, "busy", logger)
+
+		lines := out.all()
+		require.Len(t, lines, 4)
+		assert.Regexp(t, "///quiet ", lines[1])
+		assert.NotContains(t, lines[2], "suppressed")
+		assert.Regexp(t, "///busy .* suppressed=119", lines[3])
+		r.saw(123)
+	})
+	runInSynctest(t, "many targets do not flood", func(t *testing.T) {
+		out, logger := textLogger(slog.LevelInfo)
+		r := newRig(t, always(down))
+		for i := range 150 {
+			failOnce(t, r.Server, fmt.Sprint(i), logger)
+		}
+		require.Len(t, out.all(), 100)
+		time.Sleep(10 * time.Second)
+		failOnce(t, r.Server, "149", logger)
+		assert.Regexp(t, "///149 .* suppressed=1\n", out.all()[100])
+		r.saw(151)
+	})
+}
+
+func TestLoggerWarnsOfEndlessWatches(t *testing.T) {
+	noBackend := step{Err: status.Error(codes.Unavailable, "no healthy upstream")}
+	quiet := step{Handle: func(s testserver.Stream) error {
+		_ = s.Send(&testpb.Response{Id: 1})
+		return testserver.Sleep(s.Context(), time.Hour)
+	}}
+	for name, tc := range map[string]struct {
+		watches     int
+		proxied     bool
+		least, most int // attempts of each watch in 10 s
+	}{
+		"one, direct":          {1, false, 1, 1},
+		"one, behind a proxy":  {1, true, 7, 8},
+		"1000, direct":         {1000, false, 1, 1},
+		"1000, behind a proxy": {1000, true, 7, 8},
+	} {
+		runInSynctest(t, name, func(t *testing.T) {
+			out, logger := textLogger(slog.LevelInfo)
+			var broken atomic.Bool
+			r := newRig(t, func(testserver.Attempt) step {
+				if broken.Load() {
+					return noBackend
+				}
+				return quiet
+			}, grpcretry.WithLogger(logger), grpcretry.WithMaxAttempts(math.MaxInt), grpcretry.WithoutBudget(),
+				grpcretry.WithResume(func(*testpb.Request, *testpb.Response) grpcretry.Progress { return grpcretry.Resumable }))
+
+			ctx, cancel := context.WithCancel(t.Context())
+			var watches sync.WaitGroup
+			defer watches.Wait()
+			defer cancel()
+			for range tc.watches {
+				watches.Go(func() { assert.ErrorIs(t, shapes["server stream"](ctx, r), context.Canceled) })
+			}
+			time.Sleep(time.Minute)
+			if broken.Store(true); tc.proxied {
+				r.Cut()
+			} else {
+				r.Stop()
+			}
+
+			time.Sleep(5*time.Second - ms)
+			assert.Empty(t, out.all(), "a restart is no cause for alarm")
+			time.Sleep(5 * time.Second)
+			require.Len(t, out.all(), 1)
+			assert.Regexp(t, `^level=WARN msg="grpcretry: still retrying" method=\S+ServerStream target=\S+testserver .* failing=[5-9]\S*s code=Unavailable`, out.all()[0])
+			assert.InDelta(t, float64(tc.watches*(tc.least+tc.most))/2, r.Count(), float64(tc.watches*(tc.most-tc.least))/2)
+
+			time.Sleep(20 * time.Second)
+			assert.Contains(t, []int{2, 3}, len(out.all()), "one warning in 10 s")
+		})
+	}
+}
+
+func TestLoggerIsQuietAboutAWatchThatIsOnlyCut(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		out, logger := textLogger(slog.LevelInfo)
+		r := newRig(t, always(step{Delay: time.Minute, Err: down.Err, After: 1}), grpcretry.WithLogger(logger))
+		ctx, cancel := context.WithCancel(t.Context())
+		time.AfterFunc(20*time.Minute+30*time.Second, cancel)
+		stream, err := r.ServerStream(ctx, &testpb.Request{Last: 99},
+			grpcretry.WithResume(func(req *testpb.Request, got *testpb.Response) grpcretry.Progress {
+				req.After = got.GetId()
+				return grpcretry.Resumable
+			}))
+		require.NoError(t, err)
+		ids, err := drain(stream)
+		assert.Equal(t, upTo(20), ids)
+		assert.Equal(t, codes.Canceled, status.Code(err))
+		assert.Empty(t, out.all())
+		r.saw(21)
+	})
+}

@@ -33,6 +33,12 @@ const (
 	hedges     = "grpc.client.call.hedges"
 	retryDelay = "grpc.client.call.retry_delay"
 	givenUp    = "grpcretry.calls.given_up"
+
+	liveRetries     = "grpcretry.retries"
+	liveResumptions = "grpcretry.resumptions"
+	liveHedges      = "grpcretry.hedges"
+	avoided         = "grpcretry.replicas.avoided"
+	restored        = "grpcretry.replicas.restored"
 )
 
 var (
@@ -133,6 +139,15 @@ func (s *sdk) points() points {
 				all[m.Name] = append(all[m.Name], point{attrsOf(p.Attributes.ToSlice()), int(p.Value), 0})
 			}
 		}
+	}
+	return all
+}
+
+// atEnd returns the points that are recorded when a call ends.
+func (s *sdk) atEnd() points {
+	all := s.points()
+	for _, live := range []string{liveRetries, liveResumptions, liveHedges} {
+		delete(all, live)
 	}
 	return all
 }

@@ -108,7 +108,7 @@ func TestDoIsSetApart(t *testing.T) {
 			retries:    {{doLabels(), 1, 2}},
 			retryDelay: {{doLabels(), 1, 0.3}},
 			givenUp:    {{doLabels("grpcretry.reason", "max_attempts"), 1, 0}},
-		}, s.points())
+		}, s.atEnd())
 	})
 }
 

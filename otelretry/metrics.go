@@ -22,15 +22,29 @@ var (
 	}
 )
 
+var liveCounters = []struct {
+	kind                    grpcretry.EventKind
+	name, unit, description string
+}{
+	{grpcretry.EventRetry, "grpcretry.retries", "{retry}", "Failed attempts that are to be retried."},
+	{grpcretry.EventResume, "grpcretry.resumptions", "{resumption}", "Failures of committed streams that are to be reopened."},
+	{grpcretry.EventHedge, "grpcretry.hedges", "{hedge}", "Hedges started."},
+	{grpcretry.EventAvoid, "grpcretry.replicas.avoided", "{replica}", "Times that the steer balancer began to avoid a replica."},
+	{grpcretry.EventRestore, "grpcretry.replicas.restored", "{replica}", "Times that the steer balancer took a replica back."},
+}
+
 type metrics struct {
 	retries, hedges metric.Int64Histogram
 	retryDelay      metric.Float64Histogram
 	givenUp         metric.Int64Counter
+	live            map[grpcretry.EventKind]metric.Int64Counter
+
+	hosts hostLabels
 }
 
 func newMetrics(meter metric.Meter) (*metrics, error) {
-	var m metrics
-	var errs [4]error
+	m := &metrics{live: map[grpcretry.EventKind]metric.Int64Counter{}, hosts: hostLabels{named: map[string]bool{}}}
+	errs := make([]error, 4+len(liveCounters))
 	m.retries, errs[0] = meter.Int64Histogram("grpc.client.call.retries",
 		metric.WithDescription("Retries and resumptions of a call that had any."),
 		metric.WithUnit("{retry}"), metric.WithExplicitBucketBoundaries(countBounds...))
@@ -43,12 +57,27 @@ func newMetrics(meter metric.Meter) (*metrics, error) {
 	m.givenUp, errs[3] = meter.Int64Counter("grpcretry.calls.given_up",
 		metric.WithDescription("Calls that ended because a retryable failure was not retried."),
 		metric.WithUnit("{call}"))
-	return &m, errors.Join(errs[:]...)
+	for i, c := range liveCounters {
+		m.live[c.kind], errs[4+i] = meter.Int64Counter(c.name, metric.WithDescription(c.description), metric.WithUnit(c.unit))
+	}
+	return m, errors.Join(errs...)
 }
 
-// record takes a call's EventEnd.
-func (m *metrics) record(ctx context.Context, e grpcretry.Event) {
-	method, target := methodLabel(e), targetLabel(e)
+// count takes any event but EventEnd.
+func (m *metrics) count(ctx context.Context, e grpcretry.Event) {
+	counter, known := m.live[e.Kind]
+	if !known { // to this module, which may be older than grpcretry
+		return
+	}
+	labels := append(boundCodes(whyLabels(e)), m.hosts.boundedTarget(e))
+	if !isAboutReplica(e) { // which call noticed is chance
+		labels = append(labels, methodLabel(e))
+	}
+	counter.Add(ctx, 1, metric.WithAttributes(labels...))
+}
+
+func (m *metrics) recordEnd(ctx context.Context, e grpcretry.Event) {
+	method, target := methodLabel(e), m.hosts.boundedTarget(e)
 	labels := metric.WithAttributes(method, target)
 	if retries := e.Attempts - 1 - e.Hedges; retries > 0 {
 		m.retries.Record(ctx, int64(retries), labels)

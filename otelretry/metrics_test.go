@@ -45,6 +45,9 @@ func TestInstrumentsFollowA96(t *testing.T) {
 			hedges:     {"{hedge}", []float64{1, 2, 3, 4, 5}},
 			retryDelay: {"s", opentelemetry.DefaultLatencyBounds},
 			givenUp:    {"{call}", nil},
+
+			liveRetries: {"{retry}", nil},
+			liveHedges:  {"{hedge}", nil},
 		}, got)
 	})
 }
@@ -57,7 +60,7 @@ func TestRetriesOfEachShape(t *testing.T) {
 			require.NoError(t, call(r, t.Context()))
 			r.saw(3)
 			l := labels(service + method)
-			assert.Equal(t, points{retries: {{l, 1, 2}}, retryDelay: {{l, 1, 0.3}}}, s.points())
+			assert.Equal(t, points{retries: {{l, 1, 2}}, retryDelay: {{l, 1, 0.3}}}, s.atEnd())
 		})
 	}
 }
@@ -85,14 +88,14 @@ func TestWhatCounts(t *testing.T) {
 		r := newRig(t, steps(stall, stall), s.dialOptions()...)
 		require.NoError(t, r.unary(t.Context(), grpcretry.WithHedging(10*ms)))
 		r.saw(3)
-		assert.Equal(t, points{hedges: {{l, 1, 2}}, retryDelay: {{l, 1, 0}}}, s.points())
+		assert.Equal(t, points{hedges: {{l, 1, 2}}, retryDelay: {{l, 1, 0}}}, s.atEnd())
 	})
 	bubble(t, "a retry and then a hedge", func(t *testing.T) {
 		s := newSDK(t)
 		r := newRig(t, steps(down, stall), s.dialOptions()...)
 		require.NoError(t, r.unary(t.Context(), grpcretry.WithHedging(10*ms)))
 		r.saw(3)
-		assert.Equal(t, points{retries: {{l, 1, 1}}, hedges: {{l, 1, 1}}, retryDelay: {{l, 1, 0.1}}}, s.points())
+		assert.Equal(t, points{retries: {{l, 1, 1}}, hedges: {{l, 1, 1}}, retryDelay: {{l, 1, 0.1}}}, s.atEnd())
 	})
 	bubble(t, "resumptions are retries, though the attempt count starts over", func(t *testing.T) {
 		s := newSDK(t)
@@ -100,7 +103,7 @@ func TestWhatCounts(t *testing.T) {
 		require.NoError(t, r.list(t.Context(), resume))
 		r.saw(3)
 		l := labels(service + "ServerStream")
-		assert.Equal(t, points{retries: {{l, 1, 2}}, retryDelay: {{l, 1, 0.2}}}, s.points())
+		assert.Equal(t, points{retries: {{l, 1, 2}}, retryDelay: {{l, 1, 0.2}}}, s.atEnd())
 	})
 	bubble(t, "a reconnect wait is delay but no retry", func(t *testing.T) {
 		s := newSDK(t)
@@ -112,20 +115,20 @@ func TestWhatCounts(t *testing.T) {
 		start := time.Now()
 		require.NoError(t, r.unary(t.Context()))
 		r.saw(2)
-		assert.Equal(t, points{retryDelay: {{l, 1, time.Since(start).Seconds()}}}, s.points())
+		assert.Equal(t, points{retryDelay: {{l, 1, time.Since(start).Seconds()}}}, s.atEnd())
 	})
 	bubble(t, "a terminal failure after a retry is not giving up", func(t *testing.T) {
 		s := newSDK(t)
 		r := newRig(t, steps(down, testserver.Fail(codes.NotFound)), s.dialOptions()...)
 		require.Equal(t, codes.NotFound, status.Code(r.unary(t.Context())))
 		r.saw(2)
-		assert.Equal(t, points{retries: {{l, 1, 1}}, retryDelay: {{l, 1, 0.1}}}, s.points())
+		assert.Equal(t, points{retries: {{l, 1, 1}}, retryDelay: {{l, 1, 0.1}}}, s.atEnd())
 	})
 	bubble(t, "giving up at once is neither retry nor delay", func(t *testing.T) {
 		s := newSDK(t)
 		r := newRig(t, steps(pushback("-1")), s.dialOptions()...)
 		require.ErrorIs(t, r.unary(t.Context()), grpcretry.ErrPushback)
 		r.saw(1)
-		assert.Equal(t, points{givenUp: {{labels(service+"Unary", "grpcretry.reason", "pushback"), 1, 0}}}, s.points())
+		assert.Equal(t, points{givenUp: {{labels(service+"Unary", "grpcretry.reason", "pushback"), 1, 0}}}, s.atEnd())
 	})
 }

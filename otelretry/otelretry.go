@@ -1,12 +1,15 @@
 // Package otelretry reports what grpcretry does to OpenTelemetry.
 //
+// As they happen, it counts grpcretry.retries, grpcretry.resumptions,
+// grpcretry.hedges, grpcretry.replicas.avoided and grpcretry.replicas.restored. Each
+// is also an event on the span in the call's context.
+//
 // At the end of a call it records gRFC A96's histograms grpc.client.call.retries,
 // grpc.client.call.hedges and grpc.client.call.retry_delay, and counts a call that
-// was given up on in grpcretry.calls.given_up. Each retry, hedge and resumption is
-// an event on the span in the call's context. A call that succeeds at once records
+// was given up on in grpcretry.calls.given_up. A call that succeeds at once records
 // nothing.
 //
-// No payloads, metadata or error text are recorded.
+// No payloads, metadata, URLs or error text are recorded.
 package otelretry
 
 import (
@@ -36,9 +39,9 @@ func WithMeterProvider(provider metric.MeterProvider) Option {
 	return func(c *config) { c.meterProvider = provider }
 }
 
-// New returns an option for grpcretry's interceptors or [grpcretry.Do]. Make it
-// once and share it. Like any observer it adds up, so a call that is given it in
-// two scopes is recorded twice.
+// New returns an option for grpcretry's interceptors, its HTTP transport or
+// [grpcretry.Do]. Make it once and share it. Like any observer it adds up, so a call
+// that is given it in two scopes is recorded twice.
 //
 // It fails if an option or the provider is nil, or if the provider refuses an
 // instrument.
@@ -59,8 +62,9 @@ func New(opts ...Option) (grpcretry.Option, error) {
 	}
 	return grpcretry.WithObserver(func(ctx context.Context, e grpcretry.Event) {
 		if e.Kind == grpcretry.EventEnd {
-			m.record(ctx, e)
+			m.recordEnd(ctx, e)
 		} else {
+			m.count(ctx, e)
 			addSpanEvent(ctx, e)
 		}
 	}), nil

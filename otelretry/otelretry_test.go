@@ -37,6 +37,8 @@ func TestNewRefusesInvalidInput(t *testing.T) {
 		hedges:         {refusing(hedges), "incompatible aggregation"},
 		retryDelay:     {refusing(retryDelay), "incompatible aggregation"},
 		givenUp:        {refusing(givenUp), "incompatible aggregation"},
+		liveRetries:    {refusing(liveRetries), "incompatible aggregation"},
+		restored:       {refusing(restored), "incompatible aggregation"},
 	} {
 		bubble(t, name, func(t *testing.T) {
 			telemetry, err := otelretry.New(tc.opt)

@@ -107,7 +107,7 @@ func TestNoContentIsRecorded(t *testing.T) {
 		})
 		r.saw(3)
 		require.Len(t, events, 2)
-		require.Len(t, s.points(), 3)
+		require.Len(t, s.points(), 4)
 		assert.NotContains(t, fmt.Sprint(events, s.points()), secret)
 	})
 }

@@ -4,6 +4,7 @@ package route
 
 import (
 	"context"
+	"slices"
 	"sync"
 )
 
@@ -17,7 +18,17 @@ type Call struct {
 
 	mu      sync.Mutex
 	changes []Change
+
+	trying sync.Mutex // apart from mu, so that a choice may Report
+	tried  []uint32   // replicas, the latest last
+	room   [2]uint32  // spares tried an allocation
 }
+
+// A resumed watch lives for days, and calls that nobody observes may inherit its context.
+const (
+	maxTried   = 32
+	maxChanges = 256
+)
 
 // Change says that the balancer has begun to avoid a replica, or has taken it back.
 type Change struct {
@@ -42,10 +53,16 @@ func FromContext(ctx context.Context) *Call {
 }
 
 // Report leaves a change for the call's observers, which must not run inside a picker.
+// It does nothing on a nil Call.
 func (c *Call) Report(change Change) {
+	if c == nil {
+		return
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.changes = append(c.changes, change)
+	if len(c.changes) < maxChanges {
+		c.changes = append(c.changes, change)
+	}
 }
 
 // TakeChanges returns the changes reported since it was last called.
@@ -55,4 +72,22 @@ func (c *Call) TakeChanges() []Change {
 	changes := c.changes
 	c.changes = nil
 	return changes
+}
+
+// Try records the replica that choose returns, given those that the call has
+// tried, the latest last. Concurrent attempts take turns, so each sees the others'
+// choices. A number must stand for one replica in the whole process.
+func (c *Call) Try(choose func(tried []uint32) uint32) {
+	c.trying.Lock()
+	defer c.trying.Unlock()
+	if c.tried == nil {
+		c.tried = c.room[:0]
+	}
+	replica := choose(c.tried)
+	if i := slices.Index(c.tried, replica); i >= 0 {
+		c.tried = slices.Delete(c.tried, i, i+1)
+	} else if len(c.tried) == maxTried {
+		c.tried = slices.Delete(c.tried, 0, 1)
+	}
+	c.tried = append(c.tried, replica)
 }

@@ -1,0 +1,93 @@
+package steer
+
+import (
+	"math"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc/balancer"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/grpcretry/grpcretry/internal/route"
+)
+
+const (
+	never = time.Duration(math.MaxInt64)
+	// settledStream is how long a stream must stay open to have worked, though a proxy then cuts it.
+	settledStream = 5 * time.Second
+)
+
+// An attempt is one pick. Its times are on the pool's clock.
+type attempt struct {
+	call    *route.Call // nil without the interceptors
+	method  *method
+	replica *replica
+	round   uint32 // the replica's, at the start
+	start   time.Duration
+	due     time.Duration // it is late after this
+}
+
+// A fault is what was wrong with an attempt.
+type fault struct {
+	symptom string
+	// grave is set if it is a bad sign even with no other replica to compare with.
+	// A stream's silence is not, since a balancer cannot see its messages.
+	grave bool
+}
+
+const (
+	failing = "failing"
+	hanging = "hanging"
+	slow    = "slow"
+)
+
+// done judges the attempt by how it ended.
+func (a *attempt) done(info balancer.DoneInfo) {
+	r, now := a.replica, a.replica.pool.now()
+	r.watched.CompareAndSwap(a, nil)
+	if !info.BytesSent {
+		return
+	}
+	st := status.Convert(info.Err)
+	switch code := st.Code(); code {
+	case codes.Canceled, codes.DeadlineExceeded:
+		if a.waitedInVain(code, now) {
+			r.strike(a, fault{hanging, !a.method.streams && !info.BytesReceived}, now, a.call)
+		}
+	case codes.Unavailable, codes.Internal, codes.DataLoss:
+		if a.method.streams && now-a.start >= settledStream {
+			r.answered.Store(int64(now))
+			r.succeed(now, a.call)
+			return
+		}
+		// grpc starts its complaints about a message, such as bad UTF-8, this way.
+		r.strike(a, fault{failing, !strings.HasPrefix(st.Message(), "grpc: ")}, now, a.call)
+	case codes.Unknown, codes.ResourceExhausted:
+		// These may be the caller's fault, but then every replica gives them.
+		r.answered.Store(int64(now))
+		r.strike(a, fault{symptom: failing}, now, a.call)
+	default:
+		r.answered.Store(int64(now))
+		if !r.avoided.Load() {
+			a.method.learn(now - a.start)
+		}
+		if now > a.due {
+			r.strike(a, fault{symptom: slow}, now, a.call)
+		} else {
+			r.succeed(now, a.call)
+		}
+	}
+}
+
+// waitedInVain reports whether an attempt that its caller gave up had had time enough.
+func (a *attempt) waitedInVain(code codes.Code, now time.Duration) bool {
+	if code == codes.Canceled {
+		return now > a.due
+	}
+	if patience := a.method.patience(); patience > 0 {
+		return now-a.start > patience // a timeout may be shorter than minLate
+	}
+	// There is nothing to go by, as when the replica has hung from the start.
+	return a.replica.answered.Load() == 0 && now-a.start >= time.Second
+}

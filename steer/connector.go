@@ -1,0 +1,139 @@
+package steer
+
+import (
+	"sync"
+
+	"google.golang.org/grpc/balancer"
+	"google.golang.org/grpc/balancer/pickfirst"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/resolver"
+)
+
+// A connector is the balancer of one replica: a pickfirst that can be replaced.
+// The old one serves until the new one is ready, so no call waits for the dial.
+type connector struct {
+	parent  balancer.ClientConn
+	opts    balancer.BuildOptions
+	replica *replica
+
+	// down is held for calls into a pickfirst, which may call back and take up.
+	down   sync.Mutex
+	config balancer.ClientConnState
+	next   *link // the replacement, while it connects
+	closed bool
+
+	up      sync.Mutex
+	current *link  // written under both locks
+	address string // likewise
+}
+
+// A link is a pickfirst, and the ClientConn that it reports to.
+type link struct {
+	balancer.ClientConn
+	connector *connector
+	pickfirst balancer.Balancer
+	state     balancer.State // guarded by connector.up
+}
+
+func newConnector(parent balancer.ClientConn, opts balancer.BuildOptions, p *pool) *connector {
+	c := &connector{parent: parent, opts: opts}
+	c.replica, c.current = p.newReplica(c.replace), c.newLink()
+	return c
+}
+
+func (c *connector) newLink() *link {
+	l := &link{ClientConn: c.parent, connector: c}
+	l.pickfirst = balancer.Get(pickfirst.Name).Build(l, c.opts)
+	return l
+}
+
+func (c *connector) UpdateClientConnState(config balancer.ClientConnState) error {
+	c.down.Lock()
+	defer c.down.Unlock()
+	c.config = config
+	if addresses := config.ResolverState.Endpoints[0].Addresses; len(addresses) > 0 {
+		c.up.Lock()
+		c.address = addresses[0].Addr
+		c.up.Unlock()
+	}
+	if c.next != nil {
+		_ = c.next.pickfirst.UpdateClientConnState(config) // current gives the same error
+	}
+	return c.current.pickfirst.UpdateClientConnState(config)
+}
+
+func (c *connector) ResolverError(err error) {
+	c.down.Lock()
+	defer c.down.Unlock()
+	c.current.pickfirst.ResolverError(err)
+}
+
+func (c *connector) ExitIdle() {
+	c.down.Lock()
+	defer c.down.Unlock()
+	c.current.pickfirst.ExitIdle()
+}
+
+// UpdateSubConnState is never called, since pickfirst uses state listeners.
+func (*connector) UpdateSubConnState(balancer.SubConn, balancer.SubConnState) {}
+
+func (c *connector) Close() {
+	c.down.Lock()
+	defer c.down.Unlock()
+	c.closed = true
+	c.current.pickfirst.Close()
+	if c.next != nil {
+		c.next.pickfirst.Close()
+		c.next = nil
+	}
+}
+
+// replace starts to dial a new connection.
+func (c *connector) replace() {
+	c.parent.ResolveNow(resolver.ResolveNowOptions{}) // the servers may have moved
+	c.down.Lock()
+	defer c.down.Unlock()
+	if !c.closed && c.next == nil {
+		c.next = c.newLink()
+		_ = c.next.pickfirst.UpdateClientConnState(c.config) // current has accepted it
+	}
+}
+
+func (l *link) UpdateState(state balancer.State) {
+	c := l.connector
+	c.up.Lock()
+	defer c.up.Unlock()
+	l.state = state
+	if l == c.current {
+		c.publishLocked()
+	} else if state.ConnectivityState != connectivity.Connecting {
+		go c.finishReplacing(l) // the lock order forbids taking down here
+	}
+}
+
+// finishReplacing switches to l if it is ready, and else gives it up. Closing a
+// pickfirst drains its connection, so running calls finish.
+func (c *connector) finishReplacing(l *link) {
+	c.down.Lock()
+	defer c.down.Unlock()
+	if l != c.next {
+		return
+	}
+	c.next = nil
+	c.up.Lock()
+	if l.state.ConnectivityState == connectivity.Ready {
+		c.current, l = l, c.current
+		c.publishLocked()
+	}
+	c.up.Unlock()
+	l.pickfirst.Close()
+}
+
+func (c *connector) publishLocked() {
+	state := c.current.state
+	if state.ConnectivityState == connectivity.Ready {
+		c.replica.connected(c.address)
+		state.Picker = readyReplica{c.replica, state.Picker}
+	}
+	c.parent.UpdateState(state)
+}

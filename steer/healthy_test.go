@@ -1,0 +1,180 @@
+package steer_test
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+
+	"github.com/grpcretry/grpcretry"
+	"github.com/grpcretry/grpcretry/internal/replicas"
+	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testserver"
+)
+
+func TestHealthyReplicasAreTakenInTurn(t *testing.T) {
+	runInSynctest(t, "three", func(t *testing.T) {
+		s := serve(t, 3, healthy, retries()...)
+		for lap := 1; lap <= 20; lap++ {
+			for i := range 3 {
+				require.NoError(t, s.unary(t.Context(), i))
+			}
+			require.Equal(t, []int{lap, lap, lap}, s.Counts())
+		}
+	})
+}
+
+// obey does what the request says: it waits After milliseconds, and ends with the code Last.
+func obey(int, attempt) step {
+	return step{Handle: func(stream testserver.Stream) error {
+		req, err := stream.Recv()
+		if err != nil {
+			return err
+		}
+		if err := testserver.Sleep(stream.Context(), time.Duration(req.GetAfter())*time.Millisecond); err != nil {
+			return err
+		}
+		if req.GetLast() != 0 {
+			return testserver.Fail(codes.Code(req.GetLast())).Err
+		}
+		return stream.Send(&testpb.Response{})
+	}}
+}
+
+// An order is one call to obey.
+type order struct {
+	method  string
+	takes   time.Duration
+	code    codes.Code
+	timeout time.Duration
+}
+
+func (o order) send(ctx context.Context, s *service) error {
+	if o.timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, o.timeout)
+		defer cancel()
+	}
+	req := &testpb.Request{After: o.takes.Milliseconds(), Last: int64(o.code)}
+	if o.method != testpb.TestService_ServerStream_FullMethodName {
+		return s.conn.Invoke(ctx, o.method, req, new(testpb.Response))
+	}
+	stream, err := s.ServerStream(ctx, req)
+	for err == nil {
+		_, err = stream.Recv()
+	}
+	return err
+}
+
+func TestHealthyTrafficTriggersNothing(t *testing.T) {
+	const (
+		unary  = testpb.TestService_Unary_FullMethodName
+		get    = testpb.TestService_Get_FullMethodName
+		stream = testpb.TestService_ServerStream_FullMethodName
+		ms     = time.Millisecond
+	)
+	quick := order{method: unary, takes: 2 * ms}
+	// Every third call is the pattern that always meets the same one of three replicas.
+	everyThird := func(o order) func(int) order {
+		return func(i int) order { return []order{o, quick, quick}[i%3] }
+	}
+	sometimes := func(share float64, o order) func(int) order {
+		return func(i int) order {
+			if replicas.Draw(0, attempt{Number: i}) < share {
+				return o
+			}
+			return quick
+		}
+	}
+	after := func(n int, first, then order) func(int) order {
+		return func(i int) order {
+			if i < n {
+				return first
+			}
+			return then
+		}
+	}
+	hedging := retries(grpcretry.WithHedging(5 * ms))
+	for _, traffic := range []struct {
+		name  string
+		order func(i int) order
+		opts  []grpc.DialOption
+	}{
+		{name: "a slow method among quick ones", order: everyThird(order{method: get, takes: 3 * time.Second})},
+		{name: "a slow method alone", order: after(20, quick, order{method: get, takes: 8 * time.Second})},
+		{name: "slow calls of a quick method", order: everyThird(order{method: unary, takes: 500 * ms})},
+		{name: "long polls that are sometimes quick", order: sometimes(0.5, order{method: unary, takes: 8 * time.Second})},
+		{name: "long polls that time out", order: after(20, quick, order{method: get, takes: time.Hour})},
+		{name: "quiet streams among calls", order: everyThird(order{method: stream, takes: time.Hour})},
+		{name: "quiet streams alone", order: after(0, quick, order{method: stream, takes: time.Hour})},
+		{name: "quiet streams after short ones", order: after(20, order{method: stream, takes: 2 * ms}, order{method: stream, takes: time.Hour})},
+		{name: "streams that a proxy cuts", order: after(0, quick, order{method: stream, takes: 6 * time.Second, code: codes.Internal})},
+		{name: "NotFound", order: everyThird(order{method: unary, takes: 2 * ms, code: codes.NotFound})},
+		{name: "InvalidArgument alone", order: after(20, quick, order{method: unary, takes: 2 * ms, code: codes.InvalidArgument})},
+		{name: "Unknown for bad requests", order: everyThird(order{method: unary, takes: 2 * ms, code: codes.Unknown})},
+		{name: "a spent quota", order: after(20, quick, order{method: unary, takes: 2 * ms, code: codes.ResourceExhausted})},
+		{name: "a deadline that is too short", order: after(20, quick, order{method: unary, takes: 2 * ms, timeout: ms})},
+		{name: "hedges that lose", order: after(0, quick, order{method: unary, takes: 8 * ms}), opts: hedging},
+		{name: "hedges of stalled calls", order: sometimes(0.05, order{method: unary, takes: 500 * ms}), opts: hedging},
+	} {
+		for _, pace := range []struct {
+			name string
+			rate int
+			d    time.Duration
+		}{{"quiet", 5, time.Minute}, {"busy", 200, 5 * time.Second}} {
+			play := func(s *service) []int {
+				_, counts := s.load(pace.rate, pace.d, func(ctx context.Context, i int) error { return traffic.order(i).send(ctx, s) })
+				assert.GreaterOrEqual(t, sum(counts), pace.rate*int(pace.d.Seconds()))
+				assert.Empty(t, s.log.lines())
+				return counts
+			}
+			runInSynctest(t, traffic.name+"/"+pace.name+"/three addresses", func(t *testing.T) {
+				s := serve(t, 3, obey, traffic.opts...)
+				assertEven(t, play(s), 0.1)
+				assert.Len(t, s.Dials(), 3)
+			})
+			runInSynctest(t, traffic.name+"/"+pace.name+"/one address", func(t *testing.T) {
+				s := servePinned(t, obey, traffic.opts...)
+				play(s)
+				assert.Len(t, s.Dials(), 1)
+			})
+		}
+	}
+}
+
+func TestAReplicaThatAloneGivesTheCallersErrorsIsNotSick(t *testing.T) {
+	for _, code := range []codes.Code{codes.NotFound, codes.InvalidArgument, codes.PermissionDenied, codes.FailedPrecondition} {
+		runInSynctest(t, code.String(), func(t *testing.T) {
+			s := serve(t, 3, sickBetween(0, time.Hour, testserver.Fail(code)), retries()...)
+			failed, counts := s.load(100, 3*time.Second, s.unary)
+			assert.Equal(t, 100, failed)
+			assert.Equal(t, []int{100, 100, 100}, counts)
+		})
+	}
+}
+
+func TestRequestsThatCannotBeSentReplaceNoConnection(t *testing.T) {
+	runInSynctest(t, "not a message", func(t *testing.T) {
+		s := servePinned(t, healthy)
+		failed, _ := s.load(50, 5*time.Second, func(ctx context.Context, _ int) error {
+			return s.conn.Invoke(ctx, testpb.TestService_Unary_FullMethodName, "text", new(testpb.Response))
+		})
+		assert.Equal(t, 250, failed)
+		assert.Len(t, s.Dials(), 1)
+	})
+}
+
+func TestOneCutCountsOnceHoweverManyCallsItCatches(t *testing.T) {
+	runInSynctest(t, "100 calls", func(t *testing.T) {
+		s := serve(t, 3, func(int, attempt) step { return step{Delay: time.Second} })
+		time.AfterFunc(900*time.Millisecond, s.Servers[0].Cut)
+		failed, counts := s.load(400, 750*time.Millisecond, s.unary)
+		assert.Equal(t, 100, failed)
+		assert.Equal(t, []int{100, 100, 100}, counts)
+		assert.Empty(t, s.log.lines())
+	})
+}

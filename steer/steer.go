@@ -1,0 +1,90 @@
+// Package steer is a gRPC balancer that keeps calls away from sick replicas.
+//
+// While all replicas are well it is round robin. A replica that fails, hangs or
+// is far slower than the others is avoided, probed with an occasional call, and
+// taken back when it recovers. When all are sick, as when one address hides many
+// servers, a connection is replaced, since a new one may reach a healthy server.
+//
+// It needs no interceptor. With grpcretry's, a retry, hedge or resumption also
+// goes to a replica that its call has not tried.
+package steer
+
+import (
+	"cmp"
+	"slices"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/balancer"
+	"google.golang.org/grpc/balancer/endpointsharding"
+	"google.golang.org/grpc/balancer/pickfirst"
+	"google.golang.org/grpc/grpclog"
+
+	"github.com/grpcretry/grpcretry/internal/route"
+)
+
+// Name is the balancer's name in the loadBalancingConfig of a service config.
+// It takes no settings.
+const Name = "grpcretry_steer"
+
+// DialOption makes a connection use the balancer, by setting its default service
+// config. If the connection has a service config of its own, or gets one from its
+// resolver, put [Name] in that instead.
+func DialOption() grpc.DialOption {
+	return grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"` + Name + `": {}}]}`)
+}
+
+var logger = grpclog.Component(Name)
+
+func init() {
+	route.InUse = true
+	balancer.Register(builder{})
+}
+
+type builder struct{}
+
+func (builder) Name() string { return Name }
+
+// Build stacks the parts. Resolver updates go down, and pickers come up:
+//
+//	channel
+//	  endpointsharding
+//	    connector, one for each replica
+//	      pickfirst, two while a connection is being replaced
+func (builder) Build(cc balancer.ClientConn, opts balancer.BuildOptions) balancer.Balancer {
+	p := newPool()
+	child := func(cc balancer.ClientConn, opts balancer.BuildOptions) balancer.Balancer {
+		return newConnector(cc, opts, p)
+	}
+	return healthChecked{endpointsharding.NewBalancer(channel{cc, p}, opts, child, endpointsharding.Options{})}
+}
+
+// healthChecked lets a service config turn on grpc's health checking.
+type healthChecked struct{ balancer.Balancer }
+
+func (b healthChecked) UpdateClientConnState(state balancer.ClientConnState) error {
+	return b.Balancer.UpdateClientConnState(balancer.ClientConnState{
+		ResolverState: pickfirst.EnableHealthListener(state.ResolverState),
+	})
+}
+
+// channel puts our picker in place of endpointsharding's while any replica is ready.
+type channel struct {
+	balancer.ClientConn
+	pool *pool
+}
+
+func (c channel) UpdateState(state balancer.State) {
+	var ready []readyReplica
+	for _, child := range endpointsharding.ChildStatesFromPicker(state.Picker) {
+		if r, ok := child.State.Picker.(readyReplica); ok {
+			ready = append(ready, r)
+		}
+	}
+	// Children come in no fixed order, which would upset the rotation.
+	slices.SortFunc(ready, func(a, b readyReplica) int { return cmp.Compare(a.id, b.id) })
+	c.pool.setReady(ready)
+	if len(ready) > 0 {
+		state.Picker = &picker{c.pool, ready}
+	}
+	c.ClientConn.UpdateState(state)
+}

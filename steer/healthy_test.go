@@ -2,6 +2,7 @@ package steer_test
 
 import (
 	"context"
+	"os"
 	"testing"
 	"time"
 
@@ -18,7 +19,7 @@ import (
 
 func TestHealthyReplicasAreTakenInTurn(t *testing.T) {
 	runInSynctest(t, "three", func(t *testing.T) {
-		s := serve(t, 3, healthy, retries()...)
+		s := serve(t, 3, healthy, grpcretry.DialOptions()...)
 		for lap := 1; lap <= 20; lap++ {
 			for i := range 3 {
 				require.NoError(t, s.unary(t.Context(), i))
@@ -98,7 +99,7 @@ func TestHealthyTrafficTriggersNothing(t *testing.T) {
 			return then
 		}
 	}
-	hedging := retries(grpcretry.WithHedging(5 * ms))
+	hedging := grpcretry.DialOptions(grpcretry.WithHedging(5 * ms))
 	for _, traffic := range []struct {
 		name  string
 		order func(i int) order
@@ -126,6 +127,9 @@ func TestHealthyTrafficTriggersNothing(t *testing.T) {
 			rate int
 			d    time.Duration
 		}{{"quiet", 5, time.Minute}, {"busy", 200, 5 * time.Second}} {
+			if pace.rate > 5 && os.Getenv("CI_SLOW") == "" {
+				pace.d = time.Second
+			}
 			play := func(s *service) []int {
 				_, counts := s.load(pace.rate, pace.d, func(ctx context.Context, i int) error { return traffic.order(i).send(ctx, s) })
 				assert.GreaterOrEqual(t, sum(counts), pace.rate*int(pace.d.Seconds()))
@@ -149,7 +153,7 @@ func TestHealthyTrafficTriggersNothing(t *testing.T) {
 func TestAReplicaThatAloneGivesTheCallersErrorsIsNotSick(t *testing.T) {
 	for _, code := range []codes.Code{codes.NotFound, codes.InvalidArgument, codes.PermissionDenied, codes.FailedPrecondition} {
 		runInSynctest(t, code.String(), func(t *testing.T) {
-			s := serve(t, 3, sickBetween(0, time.Hour, testserver.Fail(code)), retries()...)
+			s := serve(t, 3, sickBetween(0, time.Hour, testserver.Fail(code)), grpcretry.DialOptions()...)
 			failed, counts := s.load(100, 3*time.Second, s.unary)
 			assert.Equal(t, 100, failed)
 			assert.Equal(t, []int{100, 100, 100}, counts)

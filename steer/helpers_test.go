@@ -18,9 +18,7 @@ import (
 	"google.golang.org/grpc/grpclog"
 	"google.golang.org/grpc/resolver/manual"
 
-	"github.com/grpcretry/grpcretry"
 	"github.com/grpcretry/grpcretry/internal/replicas"
-	"github.com/grpcretry/grpcretry/internal/route"
 	"github.com/grpcretry/grpcretry/internal/testpb"
 	"github.com/grpcretry/grpcretry/internal/testserver"
 	"github.com/grpcretry/grpcretry/steer"
@@ -46,21 +44,6 @@ func skipUnlessSlow(t *testing.T) {
 	}
 }
 
-// retries returns the interceptors.
-func retries(opts ...grpcretry.Option) []grpc.DialOption {
-	return append([]grpc.DialOption{
-		grpc.WithChainUnaryInterceptor(func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-			if route.FromContext(ctx) == nil { // TEMP
-				ctx = &route.Call{Context: ctx}
-			}
-			return invoker(ctx, method, req, reply, cc, opts...)
-		}),
-		grpc.WithChainStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-			return streamer(&route.Call{Context: ctx}, desc, cc, method, opts...)
-		}),
-	}, grpcretry.DialOptions(opts...)...)
-}
-
 // A service is a fleet, and a client that has connected to it through steer.
 type service struct {
 	*replicas.Fleet
@@ -83,9 +66,9 @@ func servePinned(t *testing.T, s script, opts ...grpc.DialOption) *service {
 	return connect(t, startFleet(t, 3, s), []string{replicas.Virtual}, opts...)
 }
 
-func startFleet(t *testing.T, n int, s script, opts ...grpc.ServerOption) *replicas.Fleet {
+func startFleet(t *testing.T, n int, s script) *replicas.Fleet {
 	t.Helper()
-	fleet := replicas.Start(n, s, opts...)
+	fleet := replicas.Start(n, s)
 	t.Cleanup(fleet.Stop)
 	return fleet
 }

@@ -23,6 +23,7 @@ import (
 	"google.golang.org/grpc/resolver"
 	"google.golang.org/grpc/status"
 
+	"github.com/grpcretry/grpcretry"
 	"github.com/grpcretry/grpcretry/internal/memo"
 	"github.com/grpcretry/grpcretry/internal/replicas"
 	"github.com/grpcretry/grpcretry/internal/testpb"
@@ -35,7 +36,7 @@ import (
 func TestAddressesComeAndGoAndReplicasRestart(t *testing.T) {
 	for seed := range uint64(4) {
 		runInSynctest(t, fmt.Sprint("seed ", seed), func(t *testing.T) {
-			s := serve(t, 6, sickBetween(0, time.Hour, replicas.Fail), retries()...)
+			s := serve(t, 6, sickBetween(0, time.Hour, replicas.Fail), grpcretry.DialOptions()...)
 			ctx, stop := context.WithCancel(t.Context())
 			var churn sync.WaitGroup
 			churn.Go(func() {
@@ -68,7 +69,9 @@ func TestAResolverUpdateKeepsWhatIsKnown(t *testing.T) {
 		fleet := startFleet(t, 3, sickBetween(0, time.Hour, replicas.Fail))
 		s := connect(t, fleet, fleet.Addresses()[:2])
 		s.load(100, 200*time.Millisecond, s.unary)
-		s.resolver.UpdateState(replicas.State(s.Addresses()...))
+		state := replicas.State(s.Addresses()...)
+		state.Endpoints = append(state.Endpoints, resolver.Endpoint{}, state.Endpoints[1]) // empty and repeated ones do no harm
+		s.resolver.UpdateState(state)
 		synctest.Wait()
 		_, counts := s.load(100, 500*time.Millisecond, s.unary)
 		assert.Equal(t, []int{0, 25, 25}, counts)
@@ -79,7 +82,6 @@ func TestWithNoReplicaCallsFailAsUnderRoundRobin(t *testing.T) {
 	for name, trouble := range map[string]func(*service){
 		"all stopped":          func(s *service) { s.Stop() },
 		"no address":           func(s *service) { s.resolver.UpdateState(resolver.State{}) },
-		"an empty endpoint":    func(s *service) { s.resolver.UpdateState(resolver.State{Endpoints: make([]resolver.Endpoint, 1)}) },
 		"a resolver's failure": func(s *service) { s.Stop(); synctest.Wait(); s.resolver.CC().ReportError(assert.AnError) },
 	} {
 		runInSynctest(t, name, func(t *testing.T) {
@@ -100,7 +102,7 @@ func TestWithNoReplicaCallsFailAsUnderRoundRobin(t *testing.T) {
 
 func TestTheConnectionIdlesAndWakes(t *testing.T) {
 	runInSynctest(t, "with a replica avoided", func(t *testing.T) {
-		s := serve(t, 3, sickBetween(0, time.Hour, replicas.Fail), append(retries(), grpc.WithIdleTimeout(time.Minute))...)
+		s := serve(t, 3, sickBetween(0, time.Hour, replicas.Fail), append(grpcretry.DialOptions(), grpc.WithIdleTimeout(time.Minute))...)
 		for range 3 {
 			failed, counts := s.load(100, time.Second, s.unary)
 			assert.Zero(t, failed)

@@ -69,14 +69,15 @@ func (p *picker) other(a *attempt, tried []uint32) readyReplica {
 	for i := range uint64(len(p.ready)) {
 		r := p.at(start + i)
 		rank := slices.Index(tried, r.id)
-		if !r.inUse(a) {
+		switch {
+		case !r.inUse(a):
 			// A call in trouble is a probe only if no first attempt has come to be one.
 			if r.claimProbe(a, maxProbePause) {
 				return r
 			}
-		} else if rank < 0 {
+		case rank < 0:
 			return r
-		} else if rank < bestRank {
+		case rank < bestRank:
 			best, bestRank = r, rank
 		}
 	}

@@ -30,7 +30,6 @@ func chance(strikes int64, badShare float64) float64 {
 type pool struct {
 	created time.Time
 	methods memo.Map[method]
-	rest    method // stands for the methods that do not fit
 
 	mu       sync.Mutex
 	ready    []readyReplica
@@ -38,17 +37,14 @@ type pool struct {
 }
 
 func newPool() *pool {
-	return &pool{created: time.Now(), rest: method{streams: true}, replacer: replacer{jitter: newJitter()}}
+	return &pool{created: time.Now(), replacer: replacer{jitter: newJitter()}}
 }
 
 // now reads the pool's clock. It is never zero, which stands for "not yet".
 func (p *pool) now() time.Duration { return time.Since(p.created) + 1 }
 
 func (p *pool) method(name string) *method {
-	if m := p.methods.Get(name, func() *method { return newMethod(name) }); m != nil {
-		return m
-	}
-	return &p.rest
+	return p.methods.Get(name, func() *method { return newMethod(name) })
 }
 
 // newReplica returns a replica that is taken to be like the rest, so that its

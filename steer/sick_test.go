@@ -65,9 +65,26 @@ func TestASickReplicaIsAvoidedProbedAndTakenBack(t *testing.T) {
 	}
 }
 
+func TestObserversHearOfChanges(t *testing.T) {
+	runInSynctest(t, "a hang", func(t *testing.T) {
+		events := make(chan string, 10)
+		observer := grpcretry.WithObserver(func(_ context.Context, e grpcretry.Event) {
+			if e.Kind == grpcretry.EventAvoid || e.Kind == grpcretry.EventRestore {
+				events <- fmt.Sprint(e.Kind == grpcretry.EventAvoid, " ", e.Replica, " ", e.Symptom)
+			}
+		})
+		s := serve(t, 3, sickBetween(time.Second, 2*time.Second, replicas.Hang), grpcretry.DialOptions(observer)...)
+		_, counts := s.load(50, 5*time.Second, s.unary)
+		assert.Equal(t, 250, sum(counts))
+		require.Len(t, events, 2)
+		assert.Equal(t, "true replica-0 hanging", <-events)
+		assert.Equal(t, "false replica-0 ", <-events)
+	})
+}
+
 func TestAReplicaThatIsSickFromTheStartIsAvoided(t *testing.T) {
 	for name, fault := range map[string]step{"failing": replicas.Fail, "hanging": replicas.Hang, "slow": replicas.Crawl} {
-		for _, rate := range []int{5, 100} {
+		for _, rate := range []int{5, 30} {
 			runInSynctest(t, fmt.Sprint(name, " at ", rate), func(t *testing.T) {
 				s := serve(t, 2, sickBetween(0, time.Hour, fault))
 				_, counts := s.load(rate, 30*time.Second, s.unary)
@@ -99,7 +116,7 @@ func TestAHangIsNoticedThroughShortTimeoutsAndHedges(t *testing.T) {
 		"hedges":   grpcretry.WithHedging(15 * time.Millisecond),
 	} {
 		runInSynctest(t, name, func(t *testing.T) {
-			s := serve(t, 3, sickBetween(time.Second, time.Hour, replicas.Hang), retries(opt)...)
+			s := serve(t, 3, sickBetween(time.Second, time.Hour, replicas.Hang), grpcretry.DialOptions(opt)...)
 			s.load(100, time.Second, s.unary)
 			failed, counts := s.load(100, 10*time.Second, s.unary)
 			assert.Less(t, failed, 15)

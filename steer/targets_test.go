@@ -10,13 +10,14 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 
+	"github.com/grpcretry/grpcretry"
 	"github.com/grpcretry/grpcretry/internal/replicas"
 	"github.com/grpcretry/grpcretry/steer"
 )
 
 func run(t *testing.T, s replicas.Scenario, rate int, balancer grpc.DialOption) replicas.Result {
 	t.Helper()
-	r, err := s.Run(rate, append(retries(), balancer)...)
+	r, err := s.Run(rate, append(grpcretry.DialOptions(), balancer)...)
 	require.NoError(t, err)
 	count, share := r.Failed()
 	t.Logf("failed %d (%.2f%%), p95 %v, p99 %v, replica 0's share %.0f%%, load %+.1f%%, dials %d",
@@ -62,6 +63,9 @@ func TestTargets(t *testing.T) {
 // The defaults must suit more than the targets' rate, fleet and fault.
 func TestVariationsAgainstRoundRobin(t *testing.T) {
 	skipUnlessSlow(t)
+	if testing.Short() {
+		t.Skip("too slow for the race detector's run")
+	}
 	vary := func(s replicas.Scenario, name string, change func(*replicas.Scenario)) replicas.Scenario {
 		s.Name += ", but " + name
 		change(&s)
@@ -95,9 +99,6 @@ func TestVariationsAgainstRoundRobin(t *testing.T) {
 		return share
 	}
 	for _, rate := range []int{5, 50, 1000} {
-		if rate == 1000 && testing.Short() {
-			continue
-		}
 		for i, s := range append(better, noWorse...) {
 			runInSynctest(t, fmt.Sprint(rate, " a second/", s.Name), func(t *testing.T) {
 				ours, theirs := run(t, s, rate, steer.DialOption()), run(t, s, rate, roundRobin)

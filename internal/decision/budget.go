@@ -10,9 +10,10 @@ const (
 	// Time alone refills a reserve in refillTime: by default, a token in 20 s.
 	refillTime = 2000 * time.Second
 	// The whole reserve is there for fullReserveFor after the first lost call.
-	fullReserveFor = 2 * time.Second
-	// After that a quiet client keeps quietShare of it, and at least quietTokens.
-	quietShare, quietTokens = 0.06, 6
+	fullReserveFor = 3 * time.Second
+	// After that a client keeps a token for each success of the last keepSeconds. A
+	// quiet one keeps quietShare of the reserve, and at least quietTokens.
+	keepSeconds, quietShare, quietTokens = 5, 0.06, 6
 	// forgetAfter with no lost call, a budget is as new.
 	forgetAfter = time.Minute
 )
@@ -36,6 +37,7 @@ type Budget struct {
 	refusingSince time.Time // the first refusal since credit ended
 
 	firstLoss, lastLoss time.Time // a refusal is a loss too
+	shrunk              bool      // from the whole reserve
 }
 
 // An account is a budget as one policy sees it at one time. With a nil Budget it allows everything.
@@ -66,7 +68,11 @@ func openAccount(p *Policy, t Target, now time.Time) account {
 	// A fleet has a reserve in every client, so one that lasts must follow traffic.
 	a.ceiling = max(1, reserve)
 	if !b.firstLoss.IsZero() && now.Sub(b.firstLoss) >= fullReserveFor {
-		a.ceiling = min(a.ceiling, max(quietTokens, quietShare*reserve, b.successes.perSecond))
+		a.ceiling = min(a.ceiling, max(quietTokens, quietShare*reserve, keepSeconds*b.successes.perSecond))
+		if !b.shrunk { // what has been spent stays spent
+			b.shrunk, b.balance = true, max(0, b.balance-(reserve-a.ceiling))
+			b.noCredit = b.balance <= a.ceiling/2
+		}
 	}
 	if b.balance = min(b.balance, a.ceiling); b.balance > a.ceiling/2 && b.balance >= 1 {
 		b.noCredit, b.refusingSince = false, time.Time{}

@@ -1,6 +1,7 @@
 package scenario
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"strconv"
 	"time"
@@ -8,6 +9,7 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/grpcretry/grpcretry/internal/testserver"
@@ -15,20 +17,18 @@ import (
 
 // The scenarios. Answers take 2 ms unless one says otherwise.
 var (
-	Flaky = Scenario{Name: "30% of attempts fail", To: 30 * time.Second, serve: random(func(r *rand.Rand, since time.Duration) testserver.Step {
-		if since >= 0 && r.Float64() < 0.3 {
-			return unavailable
-		}
-		return answer
-	})}
+	Flaky     = FlakyAt(0.3)
 	Blip      = Scenario{Name: "Everything fails for 140 ms", To: 2 * time.Second, serve: failFor(140 * time.Millisecond)}
 	Outage    = Scenario{Name: "Unavailable for 60 s", To: time.Minute, serve: failFor(time.Hour)}
-	Overload  = Scenario{Name: "Load is twice capacity", To: 30 * time.Second, serve: overload}
+	Overload  = OverloadBy(2, codes.ResourceExhausted)
 	Quota     = Scenario{Name: "Quota closed for 1 s, with RetryInfo", To: 3 * time.Second, serve: quota(retryInfo)}
 	Pushback  = Scenario{Name: "Quota closed for 1 s, with a trailer", To: 3 * time.Second, serve: quota(trailer)}
 	Restart   = Scenario{Name: "Server stopped for 1.5 s", To: 10 * time.Second, serve: failFor(0), down: 1500 * time.Millisecond}
 	Gone      = Scenario{Name: "Server gone for good", From: 10 * time.Second, To: 20 * time.Second, serve: failFor(0), down: time.Hour}
 	ThreeHops = Scenario{Name: "Three hops, the last down for 30 s", To: 30 * time.Second, serve: failFor(time.Hour), hops: 2}
+
+	Neighbour   = Scenario{Name: "10% fail, and another method is down", To: 30 * time.Second, serve: FlakyAt(0.1).serve, neighbour: true}
+	BackendGone = Scenario{Name: "Backend gone for 60 s behind a proxy", To: time.Minute, serve: failFor(0), down: time.Hour, proxied: true}
 
 	// SlowTail answers in 5 to 10 ms, but stalls 3% of attempts for 500 ms.
 	SlowTail = Scenario{Name: "3% of attempts stall", To: 30 * time.Second, serve: random(slowTail)}
@@ -40,6 +40,37 @@ var (
 		return slowTail(r, since)
 	})}
 )
+
+// FlakyAt fails a share of attempts, at random.
+func FlakyAt(share float64) Scenario {
+	return Scenario{Name: fmt.Sprintf("%.0f%% of attempts fail", 100*share), To: 30 * time.Second, serve: random(func(r *rand.Rand, since time.Duration) testserver.Step {
+		if since >= 0 && r.Float64() < share {
+			return unavailable
+		}
+		return answer
+	})}
+}
+
+// FailFor answers Unavailable for d.
+func FailFor(d time.Duration) Scenario {
+	return Scenario{Name: fmt.Sprint("Unavailable for ", d), To: d + 2*time.Second, serve: failFor(d)}
+}
+
+// BackendAway stops the server behind a proxy for d.
+func BackendAway(d time.Duration) Scenario {
+	return Scenario{Name: fmt.Sprintf("Backend away for %v s behind a proxy", d.Seconds()), To: d + 2*time.Second, serve: failFor(0), down: d, proxied: true}
+}
+
+// OverloadBy has capacity for one call in so many, and refuses the rest with the code.
+func OverloadBy(times float64, code codes.Code) Scenario {
+	return Scenario{Name: fmt.Sprintf("Load is %v times capacity", times), To: 30 * time.Second, serve: overload(times, testserver.Fail(code))}
+}
+
+// ShedByProxy is [OverloadBy] with the refusal of a proxy that seems to have no backend.
+func ShedByProxy(times float64) Scenario {
+	refusal := testserver.Step{Err: status.Error(codes.Unavailable, "no healthy upstream")}
+	return Scenario{Name: fmt.Sprintf("A proxy sheds load at %v times capacity", times), To: 30 * time.Second, serve: overload(times, refusal)}
+}
 
 var (
 	answer      = testserver.Step{Delay: answerTime}
@@ -87,23 +118,25 @@ func trailer(wait time.Duration) testserver.Step {
 	return step
 }
 
-// overload has capacity for half the calls, and a refusal costs a quarter of an
-// answer. It can save up, or run behind by, 50 ms of work.
-func overload(rate int) behaviour {
-	capacity := float64(rate) / 2
-	slack := capacity / 20
-	spare, last := 0.0, time.Duration(0)
-	return func(since time.Duration) testserver.Step {
-		if since < 0 {
-			return answer
+// overload charges a quarter of an answer for a refusal. It can save up, or run
+// behind by, 50 ms of work.
+func overload(times float64, refusal testserver.Step) func(int) behaviour {
+	return func(rate int) behaviour {
+		capacity := float64(rate) / times
+		slack := capacity / 20
+		spare, last := 0.0, time.Duration(0)
+		return func(since time.Duration) testserver.Step {
+			if since < 0 {
+				return answer
+			}
+			spare, last = min(spare+capacity*(since-last).Seconds(), slack), since
+			if spare >= 1 {
+				spare--
+				return answer
+			}
+			spare = max(spare-0.25, -slack)
+			return refusal
 		}
-		spare, last = min(spare+capacity*(since-last).Seconds(), slack), since
-		if spare >= 1 {
-			spare--
-			return answer
-		}
-		spare = max(spare-0.25, -slack)
-		return testserver.Fail(codes.ResourceExhausted)
 	}
 }
 

@@ -4,6 +4,7 @@ package scenario
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -31,75 +32,123 @@ type Scenario struct {
 
 	// serve returns the server's behaviour for one run, by time since the fault
 	// began, which is negative before it.
-	serve func(rate int) func(since time.Duration) testserver.Step
-	down  time.Duration // how long the server is stopped
-	hops  int           // proxies between the caller and the server
+	serve func(rate int) behaviour
+
+	clients   int           // that share the load, if more than one
+	burst     int           // calls that start with the fault, in place of the steady load
+	down      time.Duration // how long the server is stopped
+	proxied   bool          // by an HTTP/2 proxy, where the load is then measured
+	hops      int           // services between the caller and the server
+	hopOpts   []grpc.ServerOption
+	neighbour bool // every other call is to a method that is down, and is not measured
+}
+
+// Fleet returns the scenario with its load shared among so many connections.
+func (s Scenario) Fleet(clients int) Scenario {
+	s.Name, s.clients = fmt.Sprintf("%s, %d clients", s.Name, clients), clients
+	return s
+}
+
+// Burst returns the scenario with so many calls at the start of the fault, and none after.
+func (s Scenario) Burst(calls int) Scenario {
+	s.Name, s.burst = fmt.Sprintf("%s, burst of %d", s.Name, calls), calls
+	return s
+}
+
+// WithServerOptions returns the scenario with options for the services along its chain.
+func (s Scenario) WithServerOptions(opts ...grpc.ServerOption) Scenario {
+	s.hopOpts = opts
+	return s
 }
 
 // Client returns the dial options of the client under test, anew for each connection.
 type Client func() []grpc.DialOption
 
-// Call is the record of one call. Times count from the start of the fault.
-type Call struct {
-	Start, Took time.Duration
-	Err         error
+// An endpoint is a server or a proxy.
+type endpoint interface {
+	Dial(...grpc.DialOption) (*grpc.ClientConn, error)
+	Arrivals() []time.Time
 }
 
-// Result is the record of a whole run.
-type Result struct {
-	Scenario
-	Calls    []Call
-	Arrivals []time.Duration // of attempts, at the last server
-}
-
-// Run makes rate calls a second, in an open loop, and waits for them all.
+// Run makes rate calls a second in all, in an open loop, and waits for them.
 func (s Scenario) Run(rate int, client Client) (Result, error) {
 	fault := time.Now().Add(Healthy)
-	result := Result{Scenario: s, Calls: make([]Call, int((Healthy+s.To).Seconds()*float64(rate)))}
-
-	var mu sync.Mutex
-	serve := s.serve(rate)
-	backend := testserver.Start(func(a testserver.Attempt) testserver.Step {
-		mu.Lock()
-		defer mu.Unlock()
-		return serve(a.At.Sub(fault))
-	})
+	backend := testserver.Start(s.script(rate, fault))
 	defer backend.Stop()
 	if s.down > 0 {
 		defer time.AfterFunc(Healthy, backend.Stop).Stop()
 		defer time.AfterFunc(Healthy+s.down, backend.Restart).Stop()
 	}
+	var measured endpoint = backend
+	if s.proxied {
+		proxy := testserver.StartProxy(backend, 0)
+		defer proxy.Stop()
+		measured = proxy
+	}
 
-	var front testpb.TestServiceClient
-	for server, hop := backend, 0; ; hop++ {
-		conn, err := server.Dial(client()...)
+	var callers []testpb.TestServiceClient
+	for next, i := measured, 0; len(callers) < max(1, s.clients); i++ {
+		conn, err := next.Dial(client()...)
 		if err != nil {
-			return result, err
+			return Result{}, err
 		}
 		defer conn.Close() //nolint:errcheck // It fails only if already closed.
-		if front = testpb.NewTestServiceClient(conn); hop == s.hops {
-			break
+		if i >= s.hops {
+			callers = append(callers, testpb.NewTestServiceClient(conn))
+			continue
 		}
-		server = testserver.Start(testserver.Always(forwardTo(front)))
-		defer server.Stop()
+		hop := testserver.Start(testserver.Always(forwardTo(testpb.NewTestServiceClient(conn))), s.hopOpts...)
+		defer hop.Stop()
+		next = hop
 	}
 
-	var calls sync.WaitGroup
-	for i := range result.Calls {
-		calls.Go(func() {
-			start := time.Now()
-			ctx, cancel := context.WithTimeout(context.Background(), deadline)
-			defer cancel()
-			_, err := front.Unary(ctx, &testpb.Request{})
-			result.Calls[i] = Call{Start: start.Sub(fault), Took: time.Since(start), Err: err}
-		})
-		time.Sleep(time.Second / time.Duration(rate))
-	}
-	calls.Wait()
-	for _, a := range backend.Attempts() {
-		result.Arrivals = append(result.Arrivals, a.At.Sub(fault))
+	result := Result{Scenario: s, Calls: s.load(rate, fault, callers)}
+	for _, at := range measured.Arrivals() {
+		result.Arrivals = append(result.Arrivals, at.Sub(fault))
 	}
 	return result, nil
+}
+
+func (s Scenario) script(rate int, fault time.Time) testserver.Script {
+	var mu sync.Mutex
+	serve := s.serve(rate)
+	return func(a testserver.Attempt) testserver.Step {
+		if a.Method == testpb.TestService_Get_FullMethodName {
+			return failFor(time.Hour)(rate)(a.At.Sub(fault))
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		return serve(a.At.Sub(fault))
+	}
+}
+
+func (s Scenario) load(rate int, fault time.Time, callers []testpb.TestServiceClient) []Call {
+	steady := int((Healthy + s.To).Seconds() * float64(rate))
+	if s.burst > 0 {
+		steady = int(Healthy.Seconds()) * rate
+	}
+	record := make([]Call, steady+s.burst)
+	var calls sync.WaitGroup
+	for i := range record {
+		calls.Go(func() {
+			caller, start := callers[i%len(callers)], time.Now()
+			ctx, cancel := context.WithTimeout(context.Background(), deadline)
+			defer cancel()
+			var err error
+			if s.neighbour && i%2 == 1 {
+				_, _ = caller.Get(ctx, &testpb.Request{})
+				start = time.Time{}
+			} else {
+				_, err = caller.Unary(ctx, &testpb.Request{})
+			}
+			record[i] = Call{Start: start.Sub(fault), Took: time.Since(start), Err: err}
+		})
+		if i < steady {
+			time.Sleep(time.Until(fault.Add(time.Duration(i+1)*time.Second/time.Duration(rate) - Healthy)))
+		}
+	}
+	calls.Wait()
+	return slices.DeleteFunc(record, func(c Call) bool { return c.Start < -Healthy })
 }
 
 func forwardTo(next testpb.TestServiceClient) testserver.Step {
@@ -110,34 +159,4 @@ func forwardTo(next testpb.TestServiceClient) testserver.Step {
 		}
 		return stream.Send(resp)
 	}}
-}
-
-func (r Result) measured() []Call {
-	return r.Calls[slices.IndexFunc(r.Calls, func(c Call) bool { return c.Start >= r.From }):]
-}
-
-// Failed returns how many of the measured calls failed, and what share that is.
-func (r Result) Failed() (count int, share float64) {
-	for _, c := range r.measured() {
-		if c.Err != nil {
-			count++
-		}
-	}
-	return count, float64(count) / float64(len(r.measured()))
-}
-
-// ExtraLoad returns the attempts beyond one per measured call, as a share of those calls.
-func (r Result) ExtraLoad() float64 {
-	before, _ := slices.BinarySearch(r.Arrivals, r.From)
-	return float64(len(r.Arrivals)-before)/float64(len(r.measured())) - 1
-}
-
-// P99 returns the 99th percentile of the time that the measured calls took.
-func (r Result) P99() time.Duration {
-	var times []time.Duration
-	for _, c := range r.measured() {
-		times = append(times, c.Took)
-	}
-	slices.Sort(times)
-	return times[len(times)*99/100]
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"syscall"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -75,11 +76,10 @@ func (s *Server) Cut() {
 }
 
 // DialOptions lead a client of [Target] to this server.
-func (s *Server) DialOptions() []grpc.DialOption {
-	return []grpc.DialOption{
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithContextDialer(s.DialContext),
-	}
+func (s *Server) DialOptions() []grpc.DialOption { return dialOptions(s.DialContext) }
+
+func dialOptions(dial func(context.Context, string) (net.Conn, error)) []grpc.DialOption {
+	return []grpc.DialOption{grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithContextDialer(dial)}
 }
 
 // Dial returns a client connection, which the caller closes.
@@ -110,6 +110,14 @@ func (s *Server) Count() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return len(s.attempts)
+}
+
+// Arrivals returns when each attempt arrived.
+func (s *Server) Arrivals() (times []time.Time) {
+	for _, a := range s.Attempts() {
+		times = append(times, a.At)
+	}
+	return times
 }
 
 // Attempts returns a copy of the record, in order of arrival.

@@ -1,0 +1,67 @@
+package scenario
+
+import (
+	"slices"
+	"time"
+)
+
+// Call is the record of one call. Times count from the start of the fault.
+type Call struct {
+	Start, Took time.Duration
+	Err         error
+}
+
+// Result is the record of a whole run.
+type Result struct {
+	Scenario
+	Calls    []Call
+	Arrivals []time.Duration // of attempts, at the last server or its proxy
+}
+
+// Since returns the result with only the calls from d into the fault measured.
+func (r Result) Since(d time.Duration) Result {
+	r.From = d
+	return r
+}
+
+func (r Result) measured() []Call {
+	return r.Calls[slices.IndexFunc(r.Calls, func(c Call) bool { return c.Start >= r.From }):]
+}
+
+// Failed returns how many of the measured calls failed, and what share that is.
+func (r Result) Failed() (count int, share float64) {
+	for _, c := range r.measured() {
+		if c.Err != nil {
+			count++
+		}
+	}
+	return count, float64(count) / float64(len(r.measured()))
+}
+
+// ExtraLoad returns the attempts beyond one per measured call, as a share of those calls.
+func (r Result) ExtraLoad() float64 {
+	before, _ := slices.BinarySearch(r.Arrivals, r.From)
+	return float64(len(r.Arrivals)-before)/float64(len(r.measured())) - 1
+}
+
+// PeakLoad returns the most attempts in any 200 ms of the fault, as a multiple of the usual.
+func (r Result) PeakLoad() float64 {
+	const slot = 200 * time.Millisecond
+	counts := make([]int, (r.To+deadline)/slot+1)
+	for _, at := range r.Arrivals {
+		if at >= 0 {
+			counts[at/slot]++
+		}
+	}
+	return float64(slices.Max(counts)) / (float64(len(r.Since(0).measured())) * slot.Seconds() / r.To.Seconds())
+}
+
+// P99 returns the 99th percentile of the time that the measured calls took.
+func (r Result) P99() time.Duration {
+	var times []time.Duration
+	for _, c := range r.measured() {
+		times = append(times, c.Took)
+	}
+	slices.Sort(times)
+	return times[len(times)*99/100]
+}

@@ -110,3 +110,16 @@ func TestPushbackThatEndsTheCall(t *testing.T) {
 		r.saw(1)
 	})
 }
+
+func TestRetryInfoIsALeastWait(t *testing.T) {
+	eachShape(t, func(t *testing.T, call shape) {
+		r := newRig(t, steps(retryInfo(0), retryInfo(300*ms), retryInfo(300*ms), down), noJitter, grpcretry.WithMaxAttempts(5))
+		require.NoError(t, call(t.Context(), r))
+		r.sawAt(0, 100*ms, 400*ms, 800*ms, 1600*ms)
+	})
+	runInSynctest(t, "so zero is no busy loop", func(t *testing.T) {
+		r := newRig(t, always(retryInfo(0)), noJitter, grpcretry.WithMaxAttempts(math.MaxInt), grpcretry.WithoutBudget())
+		require.ErrorIs(t, r.call(grpcretry.WithCallTimeout(time.Minute)), grpcretry.ErrDeadlineTooNear)
+		r.saw(17)
+	})
+}

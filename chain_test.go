@@ -6,6 +6,7 @@ import (
 	"io"
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -159,6 +160,36 @@ func TestReplayShowsLowerInterceptorsRealMessages(t *testing.T) {
 			require.NoError(t, stream.RecvMsg(&testpb.Response{}))
 			r.saw(2)
 			assert.Equal(t, idsOf(r.Attempts()[0].Requests), idsOf(r.Attempts()[1].Requests))
+		})
+	}
+}
+
+func TestALowerSendsErrorComesBeforeTheDecision(t *testing.T) {
+	aborted := fail(codes.Aborted).Err
+	for name, c := range map[string]struct {
+		opt      grpcretry.Option
+		attempts int
+	}{
+		"listed":     {grpcretry.WithRetryCodes(codes.Unavailable, codes.Aborted), 2},
+		"not listed": {noJitter, 1},
+	} {
+		runInSynctest(t, name, func(t *testing.T) {
+			sends := 0
+			r := dialRig(t, testserver.Start(steps()), beforeSend(func(any) error {
+				if sends++; sends == 1 {
+					return aborted
+				}
+				return nil
+			})...)
+			stream := r.bidi(c.opt)
+			synctest.Wait()
+			if err := stream.Send(&testpb.Request{Last: 1}); c.attempts == 1 {
+				assert.Same(t, aborted, err)
+			} else {
+				require.NoError(t, err)
+				require.NoError(t, assertReceives(t, stream, upTo(1)))
+			}
+			r.saw(c.attempts)
 		})
 	}
 }

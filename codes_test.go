@@ -48,6 +48,9 @@ func TestClassify(t *testing.T) {
 			exhausted("gRPC message exceeds maximum size 4: 5"),
 			exhausted("CLIENT: Sent message Larger Than max (5 vs. 4)"),
 			exhausted("received metadata size exceeds hard limit (5 vs. 4)"),
+			exhausted("message size 5 exceeds sendMaxBytes 4"),
+			exhausted("read enveloped message: exceeded 4 byte http.MaxBytesReader limit"),
+			exhausted("Error decompressing: size limit, of 4 bytes, exceeded while decompressing message"),
 			exhausted("Sending message exceeds the maximum configured message size."),
 		},
 	} {
@@ -94,5 +97,25 @@ func TestWithClassifier(t *testing.T) {
 
 		assertUntouched(t, call(within(t, time.Second), r), codes.DeadlineExceeded)
 		r.saw(3)
+	})
+}
+
+func TestAttemptsShowTheirHeaderAndPeer(t *testing.T) {
+	eachShape(t, func(t *testing.T, call shape) {
+		var asked journal[grpcretry.Attempt]
+		events, observer := observe()
+		r := newRig(t, steps(tagged(down, "first")), observer, grpcretry.WithReconnectWait(0), grpcretry.WithClassifier(func(a grpcretry.Attempt) grpcretry.Class {
+			asked.add(a)
+			return grpcretry.Retryable
+		}))
+		time.AfterFunc(10*ms, r.Stop)
+		require.ErrorIs(t, call(t.Context(), r), grpcretry.ErrMaxAttempts)
+		sent, unsent := asked.all()[0], asked.all()[1]
+		assert.Equal(t, []string{"first"}, sent.Header["tag"])
+		assert.Equal(t, "bufconn", sent.Peer.String())
+		assert.Equal(t, sent, events.all()[0].Attempt)
+		assert.Nil(t, unsent.Header)
+		assert.Nil(t, unsent.Peer)
+		r.saw(1)
 	})
 }

@@ -2,6 +2,7 @@ package grpcretry_test
 
 import (
 	"context"
+	"errors"
 	"io"
 	"testing"
 	"time"
@@ -42,8 +43,10 @@ func TestGRPCsFalseEOFIsNeverSuccess(t *testing.T) {
 	} {
 		runInSynctest(t, name+": grpc-go alone", func(t *testing.T) {
 			r := dialRig(t, testserver.Start(steps(script...)), dial...)
-			assert.ErrorIs(t, r.call(), io.EOF)
+			err := r.call()
+			require.Error(t, err)
 			r.saw(2)
+			skipIfFixed(t, errors.Is(err, io.EOF))
 		})
 		t.Run(name, func(t *testing.T) {
 			eachShape(t, func(t *testing.T, call shape) {

@@ -183,3 +183,19 @@ func TestTheAdaptiveDelayFollowsLatency(t *testing.T) {
 		assert.Zero(t, hedgedAfter(service+"Get"), "another method")
 	})
 }
+
+func TestARetriedCallEarnsOneShareOfAHedge(t *testing.T) {
+	runInSynctest(t, "however many attempts it makes", func(t *testing.T) {
+		r := newRig(t, func(a testserver.Attempt) step {
+			s := failsFirstAttempts(a)
+			if s.Err == nil {
+				s.Delay = 50 * ms
+			}
+			return s
+		}, hedged)
+		for range 200 {
+			require.NoError(t, r.call())
+		}
+		assert.InDelta(t, 2*200+10+20, r.Count(), 1)
+	})
+}

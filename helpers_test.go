@@ -248,3 +248,11 @@ func onFinish() (*journal[error], grpc.CallOption) {
 	finishes := new(journal[error])
 	return finishes, grpc.OnFinish(finishes.add)
 }
+
+// skipIfFixed is for controls, which show a defect of grpc-go's. Its cure is no failure.
+func skipIfFixed(t *testing.T, reproduced bool) {
+	t.Helper()
+	if !reproduced {
+		t.Skip("this grpc-go lacks the defect, so its workaround may be due to go")
+	}
+}

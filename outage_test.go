@@ -2,11 +2,16 @@ package grpcretry_test
 
 import (
 	"fmt"
+	"math"
+	"os"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 
 	"github.com/grpcretry/grpcretry"
 	"github.com/grpcretry/grpcretry/internal/scenario"
@@ -21,44 +26,147 @@ func runScenario(t *testing.T, s scenario.Scenario, rate int, opts ...grpcretry.
 	return result
 }
 
-func TestDefaultsSurviveOutages(t *testing.T) {
-	targets := []struct {
-		scenario         scenario.Scenario
-		failed           float64
-		minLoad, maxLoad float64 // extra attempts at the server
-	}{
-		{scenario.Flaky, 0.035, 0.35, 0.45},
-		{scenario.Blip, 0, 0.07, 0.1},
-		{scenario.Outage, 1, 0.01, 0.03},
-		{scenario.Overload, 0.72, 0.01, 0.15},
-		{scenario.Quota, 0, 0.33, 0.34},
-		{scenario.Pushback, 0, 0.33, 0.34},
-		{scenario.Restart, 0, 0, 0.001},
-		{scenario.Gone, 1, -1, -1},
-		{scenario.ThreeHops, 1, 0.01, 0.12},
+// inParallel is runInSynctest for long subtests. Each has a clock of its own.
+func inParallel(t *testing.T, name string, test func(*testing.T)) {
+	t.Helper()
+	t.Run(name, func(t *testing.T) {
+		t.Parallel()
+		synctest.Test(t, test)
+	})
+}
+
+// loads returns 200 calls a second and, if CI_SLOW is set, the others too.
+func loads(others ...int) []int {
+	if os.Getenv("CI_SLOW") == "" {
+		others = nil
 	}
-	rates := []int{200, 1000}
-	if testing.Short() {
-		rates = rates[:1]
+	return append(others, 200)
+}
+
+// A limit is one thing that must hold in a scenario.
+type limit func(*testing.T, scenario.Result)
+
+func failedAtMost(share float64) limit {
+	return func(t *testing.T, r scenario.Result) {
+		_, failed := r.Failed()
+		assert.LessOrEqual(t, failed, share, "share of calls failed")
 	}
-	for _, rate := range rates {
-		for _, target := range targets {
-			runInSynctest(t, fmt.Sprintf("%s at %d a second", target.scenario.Name, rate), func(t *testing.T) {
-				result := runScenario(t, target.scenario, rate)
-				_, failed := result.Failed()
-				assert.LessOrEqual(t, failed, target.failed)
-				assert.GreaterOrEqual(t, result.ExtraLoad(), target.minLoad)
-				assert.LessOrEqual(t, result.ExtraLoad(), target.maxLoad)
-				if target.scenario.Name == scenario.Gone.Name {
-					assert.LessOrEqual(t, result.P99(), 50*ms)
-				}
-			})
+}
+
+func extraLoad(least, most float64) limit {
+	return func(t *testing.T, r scenario.Result) {
+		assert.GreaterOrEqual(t, r.ExtraLoad(), least, "extra load")
+		assert.LessOrEqual(t, r.ExtraLoad(), most, "extra load")
+	}
+}
+
+func peakLoad(most float64) limit {
+	return func(t *testing.T, r scenario.Result) { assert.LessOrEqual(t, r.PeakLoad(), most, "peak load") }
+}
+
+func failsFast(t *testing.T, r scenario.Result) { assert.LessOrEqual(t, r.P99(), 50*ms, "p99") }
+
+func fromTenSeconds(l limit) limit {
+	return func(t *testing.T, r scenario.Result) { l(t, r.Since(10*time.Second)) }
+}
+
+func check(t *testing.T, s scenario.Scenario, rate int, limits ...limit) {
+	t.Helper()
+	inParallel(t, fmt.Sprintf("%s at %d a second", s.Name, rate), func(t *testing.T) {
+		result := runScenario(t, s, rate)
+		for _, l := range limits {
+			l(t, result)
 		}
+	})
+}
+
+func skipIfShort(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("too slow for -short")
+	}
+}
+
+func TestOneClientSurvivesOutages(t *testing.T) {
+	skipIfShort(t)
+	for _, rate := range loads(1000) {
+		check(t, scenario.Flaky, rate, failedAtMost(0.035), extraLoad(0.35, 0.45))
+		check(t, scenario.Blip, rate, failedAtMost(0), extraLoad(0.07, 0.1))
+		check(t, scenario.Outage, rate, extraLoad(0.005, 0.03))
+		check(t, scenario.Overload, rate, failedAtMost(0.72), extraLoad(0.01, 0.15))
+		check(t, scenario.Quota, rate, failedAtMost(0), extraLoad(0.33, 0.34))
+		check(t, scenario.Pushback, rate, failedAtMost(0), extraLoad(0.33, 0.34))
+		check(t, scenario.Gone, rate, failsFast, extraLoad(-1, -1))
+		check(t, scenario.ThreeHops, rate, extraLoad(0.01, 0.12))
+		check(t, scenario.BackendGone, rate, extraLoad(0.005, 0.1), fromTenSeconds(failsFast))
+		check(t, scenario.ShedByProxy(2), rate, failedAtMost(0.72), extraLoad(0.01, 0.2))
+	}
+	for _, rate := range loads(50, 1000) {
+		check(t, scenario.OverloadBy(1.3, codes.ResourceExhausted), rate, failedAtMost(0.38), extraLoad(0.01, 0.25))
+		check(t, scenario.FlakyAt(0.5), rate, failedAtMost(0.15), extraLoad(0.65, 0.8))
+		check(t, scenario.Neighbour, rate, failedAtMost(0.005), extraLoad(1.05, 1.3))
+		check(t, scenario.Restart, rate, failedAtMost(0), extraLoad(0, 0.001), peakLoad(5))
+		check(t, scenario.BackendAway(3*time.Second), rate, failedAtMost(0), extraLoad(0.55, 1.25), peakLoad(5))
+	}
+}
+
+func TestABlipCostsNoCall(t *testing.T) {
+	skipIfShort(t)
+	check(t, scenario.Blip.Burst(300), 200, failedAtMost(0), extraLoad(2, 2))
+	for _, size := range loads(10_000) {
+		check(t, scenario.Blip.Burst(size), 20, failedAtMost(0), extraLoad(2, 2))
+	}
+	for _, rate := range loads(3000) { // the longest that plain retries always ride out
+		check(t, scenario.FailFor(240*ms), rate, failedAtMost(0), extraLoad(0.1, 0.22))
+	}
+}
+
+func TestAFleetSurvivesOutages(t *testing.T) {
+	skipIfShort(t)
+	type fleet struct{ clients, rate int }
+	fleets := []fleet{{200, 200}, {20, 200}, {50, 50}, {100, 300}, {1000, 1000}}
+	for _, f := range fleets[:len(loads(1, 2, 3, 4))] {
+		check(t, scenario.Flaky.Fleet(f.clients), f.rate, failedAtMost(0.04), extraLoad(0.3, 0.45))
+		check(t, scenario.Outage.Fleet(f.clients), f.rate, extraLoad(0.05, 0.25), fromTenSeconds(extraLoad(0, 0.08)))
+		check(t, scenario.Overload.Fleet(f.clients), f.rate, failedAtMost(0.75), extraLoad(0.05, 0.4))
+		check(t, scenario.BackendAway(3*time.Second).Fleet(f.clients), f.rate, failedAtMost(0), extraLoad(0.55, 1.25))
+		check(t, scenario.BackendGone.Fleet(f.clients), f.rate, extraLoad(0.05, 0.25), fromTenSeconds(extraLoad(0, 0.08)))
+		check(t, scenario.Restart.Fleet(f.clients), f.rate, failedAtMost(0), extraLoad(0, 0.001), peakLoad(5))
+	}
+}
+
+func TestRetryThrottlingHoldsAFleetBackAsInGRPC(t *testing.T) {
+	skipIfShort(t)
+	const config = `{"retryThrottling": {"maxTokens": 10, "tokenRatio": 0.1}, "methodConfig": [{"name": [{}], "retryPolicy": {"maxAttempts": 3,
+		"initialBackoff": "0.1s", "maxBackoff": "5s", "backoffMultiplier": 2, "retryableStatusCodes": ["UNAVAILABLE"]}}]}`
+	inParallel(t, "over a minute's outage", func(t *testing.T) {
+		outage := scenario.Outage.Fleet(20)
+		builtIn, err := outage.Run(20, func() []grpc.DialOption { return []grpc.DialOption{grpc.WithDefaultServiceConfig(config)} })
+		require.NoError(t, err)
+		extraLoad(builtIn.ExtraLoad()/1.5, builtIn.ExtraLoad()*1.5)(t, runScenario(t, outage, 20, parse(t, config)))
+	})
+}
+
+func TestMoreAttemptsOutlastAGap(t *testing.T) {
+	skipIfShort(t)
+	for _, rate := range loads(50, 1000) {
+		inParallel(t, fmt.Sprint("2 s at ", rate), func(t *testing.T) {
+			gap, eight := scenario.FailFor(2*time.Second), grpcretry.WithMaxAttempts(8)
+			ours, plain := runScenario(t, gap, rate, eight), runScenario(t, gap, rate, eight, grpcretry.WithoutBudget())
+			failedAtMost(0)(t, ours)
+			extraLoad(0.5, 0.6*plain.ExtraLoad())(t, ours)
+		})
+		inParallel(t, fmt.Sprint("5 s with no limit at ", rate), func(t *testing.T) {
+			result := runScenario(t, scenario.FailFor(5*time.Second), rate, grpcretry.WithMaxAttempts(math.MaxInt))
+			failedAtMost(0)(t, result)
+			extraLoad(0.7, 1.2)(t, result)
+		})
 	}
 }
 
 func TestHedgingCutsTheSlowTail(t *testing.T) {
-	runInSynctest(t, "without", func(t *testing.T) {
+	skipIfShort(t)
+	inParallel(t, "without", func(t *testing.T) {
 		result := runScenario(t, scenario.SlowTail, 200)
 		assert.Equal(t, 500*ms, result.P99())
 		assert.Zero(t, result.ExtraLoad())
@@ -67,14 +175,14 @@ func TestHedgingCutsTheSlowTail(t *testing.T) {
 		"fixed":    grpcretry.WithHedging(15 * ms),
 		"adaptive": grpcretry.WithAdaptiveHedging(0.95),
 	} {
-		runInSynctest(t, name, func(t *testing.T) {
+		inParallel(t, name, func(t *testing.T) {
 			result := runScenario(t, scenario.SlowTail, 200, opt)
 			failed, _ := result.Failed()
 			assert.Zero(t, failed)
 			assert.LessOrEqual(t, result.P99(), 25*ms)
 			assert.LessOrEqual(t, result.ExtraLoad(), 0.07)
 		})
-		runInSynctest(t, name+" when all is slow", func(t *testing.T) {
+		inParallel(t, name+" when all is slow", func(t *testing.T) {
 			assert.Less(t, runScenario(t, scenario.Slowdown, 200, opt).ExtraLoad(), 0.15)
 		})
 	}

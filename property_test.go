@@ -23,7 +23,8 @@ import (
 
 var seeds = flag.Int("seeds", 300, "how many seeds the property test tries for each kind of call")
 
-var callGoroutine = regexp.MustCompile(`grpcretry\.\(\*(stream|race|unaryCall)\)|grpc\.newClientStream`)
+// callGoroutine matches any frame of the package, and grpc's watcher of an open stream.
+var callGoroutine = regexp.MustCompile(`grpcretry\.|grpc\.newClientStream`)
 
 // A trial is one random call against one random server.
 type trial struct {
@@ -89,6 +90,7 @@ func runTrial(t *testing.T, dice *rand.Rand, call func(*trial) error, opt grpcre
 	})
 
 	require.Len(t, finishes.all(), 1)
+	time.Sleep(2 * time.Minute) // for the watch on any outage to end
 	// The bubble would miss a goroutine that ends only with the context or the connection.
 	stacks := make([]byte, 1<<18)
 	assert.NotRegexp(t, callGoroutine, string(stacks[:runtime.Stack(stacks, true)]))

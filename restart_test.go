@@ -3,6 +3,7 @@ package grpcretry_test
 import (
 	"context"
 	"fmt"
+	"net"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -246,5 +247,80 @@ func TestWhatElseWaitsOutARestart(t *testing.T) {
 		require.NoError(t, r.call())
 		assert.Less(t, r.elapsed(), 4*time.Second)
 		r.saw(2)
+	})
+}
+
+func TestNoCallWaitsLongerThanOneWindow(t *testing.T) {
+	const most = 7*time.Second + 360*ms // and then the ordinary attempts
+	runInSynctest(t, "beside old calls that a stopping server finishes", func(t *testing.T) {
+		r := newRig(t, func(a testserver.Attempt) step { return step{Delay: time.Duration(a.Number-1) * 5 * time.Second} })
+		require.NoError(t, r.call())
+		for range 6 {
+			go func() { assert.NoError(t, r.call()) }()
+		}
+		synctest.Wait()
+		go r.GracefulStop()
+		time.Sleep(ms)
+		require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
+		assertBetween(t, r.elapsed(), 7*time.Second, most)
+
+		time.Sleep(4 * time.Second)
+		r.start = time.Now()
+		require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
+		assert.Less(t, r.elapsed(), 400*ms, "their answers do not end the outage")
+		time.Sleep(time.Minute)
+		r.saw(7)
+	})
+	eachShape(t, func(t *testing.T, call shape) {
+		server, hang := testserver.Start(steps()), new(atomic.Bool)
+		r := dialRig(t, server, append(interceptors(noJitter), grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
+			if hang.Load() {
+				<-ctx.Done()
+			}
+			return server.DialContext(ctx, address)
+		}))...)
+		require.NoError(t, r.call())
+		hang.Store(true)
+		r.stop()
+		require.ErrorIs(t, call(t.Context(), r), grpcretry.ErrMaxAttempts)
+		assert.Equal(t, 20*time.Second+300*ms, r.elapsed(), "grpc's own dial timeout has used up the window")
+		r.saw(1)
+	})
+	runInSynctest(t, "over several outages", func(t *testing.T) {
+		var r *rig
+		r = dialRig(t, testserver.Start(func(a testserver.Attempt) step {
+			if a.Number > 1 { // the call crashes the server
+				time.AfterFunc(ms, r.Stop)
+				time.AfterFunc(4*time.Second, r.Restart)
+				return stall
+			}
+			return step{}
+		}), grpcretry.DialOptions()...)
+		require.NoError(t, r.call())
+		require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
+		assertBetween(t, r.elapsed(), 7*time.Second, most+200*ms)
+		time.Sleep(time.Minute)
+		r.saw(3)
+	})
+}
+
+func TestWithStartupWait(t *testing.T) {
+	wait := grpcretry.WithStartupWait(5 * time.Second)
+	eachShape(t, func(t *testing.T, call shape) {
+		r := newRig(t, steps(), wait)
+		r.stopFor(2 * time.Second)
+		assert.Zero(t, burst(200, func() error { return call(t.Context(), r) }))
+		r.saw(200)
+	})
+	runInSynctest(t, "a wrong address gets it once", func(t *testing.T) {
+		r := newRig(t, steps(), wait, noJitter)
+		r.stop()
+		for _, took := range []time.Duration{5300 * ms, 300 * ms, 300 * ms} {
+			r.start = time.Now()
+			require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
+			assert.Equal(t, took, r.elapsed())
+			time.Sleep(5 * time.Minute)
+		}
+		r.saw(0)
 	})
 }

@@ -65,8 +65,7 @@ func TestAnUploadThatGRPCWouldReviveIsNotTruncated(t *testing.T) {
 	runInSynctest(t, "grpc-go alone", func(t *testing.T) {
 		r, stream := orphan(t)
 		resp, err := late(stream)
-		require.NoError(t, err)
-		assert.Equal(t, upTo(1), resp.GetIds())
+		skipIfFixed(t, err == nil && len(resp.GetIds()) < 3)
 		r.saw(1)
 	})
 	runInSynctest(t, "retried", func(t *testing.T) {

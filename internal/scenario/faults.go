@@ -123,7 +123,7 @@ func trailer(wait time.Duration) testserver.Step {
 func overload(times float64, refusal testserver.Step) func(int) behaviour {
 	return func(rate int) behaviour {
 		capacity := float64(rate) / times
-		slack := capacity / 20
+		slack := max(capacity/20, 1.25) // room for one answer, at any rate
 		spare, last := 0.0, time.Duration(0)
 		return func(since time.Duration) testserver.Step {
 			if since < 0 {

@@ -64,6 +64,15 @@ func (s *Server) Stop() {
 	}
 }
 
+// GracefulStop refuses new connections and calls, and returns when the old calls have.
+func (s *Server) GracefulStop() {
+	s.mu.Lock()
+	server := s.server
+	s.listener = nil
+	s.mu.Unlock()
+	server.GracefulStop()
+}
+
 // Cut drops every connection and leaves the server running.
 func (s *Server) Cut() {
 	s.mu.Lock()

@@ -110,7 +110,7 @@ func findMisspeltService(opts []Option) error {
 			continue
 		}
 		if linked, ok := protoinfo.Misspelt(r.name); ok {
-			return Validate(invalid("ForMethod(%q): no such service is linked into the program: want %s?", r.name, linked))
+			return Validate(invalid("ForMethod(%q): no such service is linked into the program: want %s", r.name, linked))
 		}
 	}
 	return nil

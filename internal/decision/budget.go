@@ -37,6 +37,7 @@ type Budget struct {
 	refusingSince time.Time // the first refusal since credit ended
 
 	firstLoss, lastLoss time.Time // a refusal is a loss too
+	atFirstLoss         float64   // the balance
 	shrunk              bool      // from the whole reserve
 }
 
@@ -69,8 +70,8 @@ func openAccount(p *Policy, t Target, now time.Time) account {
 	a.ceiling = max(1, reserve)
 	if !b.firstLoss.IsZero() && now.Sub(b.firstLoss) >= fullReserveFor {
 		a.ceiling = min(a.ceiling, max(quietTokens, quietShare*reserve, keepSeconds*b.successes.perSecond))
-		if !b.shrunk { // what has been spent stays spent
-			b.shrunk, b.balance = true, max(0, b.balance-(reserve-a.ceiling))
+		if !b.shrunk { // what has been spent since then stays spent
+			b.shrunk, b.balance = true, min(b.balance, max(0, a.ceiling-(b.atFirstLoss-b.balance)))
 			b.noCredit = b.balance <= a.ceiling/2
 		}
 	}
@@ -114,7 +115,7 @@ func (a account) charge(c *Call, lost bool) {
 	if lost {
 		a.noCredit = a.noCredit || a.balance <= a.ceiling/2
 		if a.lastLoss = a.now; a.firstLoss.IsZero() {
-			a.firstLoss = a.now
+			a.firstLoss, a.atFirstLoss = a.now, a.balance
 		}
 	}
 }

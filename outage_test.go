@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/grpcretry/grpcretry"
+	"github.com/grpcretry/grpcretry/internal/replicas"
 	"github.com/grpcretry/grpcretry/internal/scenario"
 )
 
@@ -107,6 +108,20 @@ func TestOneClientSurvivesOutages(t *testing.T) {
 		check(t, scenario.Neighbour, rate, failedAtMost(0.005), extraLoad(1.05, 1.3))
 		check(t, scenario.Restart, rate, failedAtMost(0), extraLoad(0, 0.001), peakLoad(5))
 		check(t, scenario.BackendAway(3*time.Second), rate, failedAtMost(0), extraLoad(0.55, 1.25), peakLoad(5))
+	}
+}
+
+func TestRetriesReachTheOtherOfTwoReplicas(t *testing.T) {
+	skipIfShort(t)
+	for _, rate := range loads(50, 1000) {
+		inParallel(t, fmt.Sprint("under round_robin at ", rate), func(t *testing.T) {
+			result, err := replicas.OneOfTwoFails.Run(rate, append(interceptors(), balancedBy("round_robin"))...)
+			require.NoError(t, err)
+			_, failed := result.Failed()
+			t.Logf("failed %.1f%%, extra load %.1f%%", 100*failed, 100*result.ExtraLoad())
+			assert.LessOrEqual(t, failed, 0.14)
+			assert.InDelta(t, 0.75, result.ExtraLoad(), 0.1)
+		})
 	}
 }
 

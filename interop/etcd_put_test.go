@@ -1,8 +1,7 @@
 package interop
 
 import (
-	"slices"
-	"sync"
+	"context"
 	"testing"
 	"time"
 
@@ -15,70 +14,16 @@ import (
 	"github.com/grpcretry/grpcretry"
 )
 
-const (
-	callInterval = time.Second / 200
-	downtime     = time.Second
-)
+const downtime = time.Second
 
-// An outcome is that of the Put whose key is its index.
-type outcome struct {
-	err  error
-	took time.Duration
-}
-
-// putThroughRestart puts a new key 200 times a second, whatever becomes of earlier
-// calls. After 200 it runs kill, and it ends 200 calls after etcd is back.
+// putThroughRestart puts a new key with each call, while etcd is killed and started again.
 func putThroughRestart(t *testing.T, e *etcd, c *client, kill func()) []outcome {
 	t.Helper()
-	ctx, began := bounded(t), time.Now()
-	outcomes := make([]outcome, patience/callInterval)
-	stop := make(chan struct{})
-	var calls sync.WaitGroup
-	calls.Go(func() {
-		for key := range outcomes {
-			select {
-			case <-stop:
-				return
-			case <-ctx.Done():
-				return
-			case <-time.After(time.Until(began.Add(time.Duration(key) * callInterval))):
-			}
-			calls.Go(func() {
-				start := time.Now()
-				err := put(ctx, c, int64(key), 16)
-				outcomes[key] = outcome{err, time.Since(start)}
-			})
-		}
+	return callThroughOutage(t, c, func(ctx context.Context, key int64) error { return put(ctx, c, key, 16) }, func() {
+		kill()
+		time.Sleep(downtime)
+		e.restart()
 	})
-
-	waitFor(t, "load before the kill", func() bool { return c.attempts() >= 200 })
-	kill()
-	killed := time.Now()
-	time.Sleep(downtime)
-	e.restart()
-	outage := time.Since(killed)
-	time.Sleep(200 * callInterval)
-	close(stop)
-	calls.Wait()
-
-	outcomes = slices.DeleteFunc(outcomes, func(o outcome) bool { return o.took == 0 })
-	var slowest time.Duration
-	for _, o := range outcomes {
-		slowest = max(slowest, o.took)
-	}
-	t.Logf("down %v: %d calls, %d attempts, %d failed calls, slowest %v", outage.Round(time.Millisecond),
-		len(outcomes), c.attempts(), len(errorsOf(outcomes)), slowest.Round(time.Millisecond))
-	require.Greater(t, len(c.failed()), 100, "attempts that met the outage")
-	return outcomes
-}
-
-func errorsOf(outcomes []outcome) (errs []error) {
-	for _, o := range outcomes {
-		if o.err != nil {
-			errs = append(errs, o.err)
-		}
-	}
-	return errs
 }
 
 func TestEtcdRestartFailsNoCall(t *testing.T) {

@@ -3,9 +3,10 @@ package interop
 import (
 	"fmt"
 	"net/http"
-	"os"
-	"path/filepath"
+	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -16,40 +17,11 @@ import (
 	"github.com/grpcretry/grpcretry/internal/testpb"
 )
 
-// nginxConfig runs one process, so a kill leaves no worker behind, and moves
-// every compiled-in path under the prefix, so it needs no privilege.
-const nginxConfig = `
-daemon off;
-master_process off;
-pid nginx.pid;
-events {}
-http {
-	access_log off;
-	client_body_temp_path temp;
-	fastcgi_temp_path temp;
-	proxy_temp_path temp;
-	scgi_temp_path temp;
-	uwsgi_temp_path temp;
-	limit_req_zone $binary_remote_addr zone=tenPerSecond:32k rate=10r/s;
-	server {
-		listen %s http2;
-		location / {
-			grpc_pass grpc://%s;
-			%s
-		}
-	}
-}
-`
-
 // behindNginx returns a backend, and a client that reaches it through nginx.
 func behindNginx(t *testing.T, directives string) (*process, *client) {
 	t.Helper()
-	nginx := findProgram(t, "nginx", "nginx")
-	backend, addr, dir := startBackend(t), freeAddrs(t, 1)[0], t.TempDir()
-	config := filepath.Join(dir, "nginx.conf")
-	require.NoError(t, os.WriteFile(config, fmt.Appendf(nil, nginxConfig, addr, backend.addr, directives), 0o600))
-	startProcess(t, addr, nginx, "-p", dir, "-c", config, "-e", "stderr")
-	return backend, dial(t, addr, interceptors()...)
+	backend := startBackend(t)
+	return backend, dial(t, startNginx(t, backend.addr, directives), interceptors()...)
 }
 
 // assertRefusals asserts that attempts have failed, each with nginx's own page.
@@ -68,9 +40,11 @@ func TestNginxBackendDownThenBack(t *testing.T) {
 		_, err := call(bounded(t), c, req)
 		require.NoError(t, err)
 
-		// The connection to nginx stays ready, so there is no reconnect wait.
+		// The call keeps its last attempt for the end of the window.
 		backend.kill()
-		_, err = call(bounded(t), c, req)
+		killed := time.Now()
+		_, err = call(bounded(t), c, req, grpcretry.WithReconnectWait(2*time.Second))
+		assert.Greater(t, time.Since(killed), time.Second)
 		assert.ErrorIs(t, err, grpcretry.ErrMaxAttempts)
 		assert.Equal(t, 1+3, c.attempts())
 
@@ -89,9 +63,14 @@ func TestNginxLimitReq(t *testing.T) {
 				_, c := behindNginx(t, fmt.Sprintf("limit_req zone=tenPerSecond; limit_req_status %d;", httpStatus))
 
 				// Each call comes too soon after the last, and two backoffs outlast the limit.
+				// A 503 also means that a proxy has no backend, which a lone call would wait for.
 				const calls = 10
+				var opts []grpc.CallOption
+				if httpStatus == http.StatusServiceUnavailable {
+					opts = append(opts, grpcretry.WithReconnectWait(0))
+				}
 				for _, n := range oneTo(calls) {
-					resp, err := call(bounded(t), c, &testpb.Request{Last: 1})
+					resp, err := call(bounded(t), c, &testpb.Request{Last: 1}, opts...)
 					require.NoError(t, err)
 					assert.Equal(t, n, resp.GetAttempt(), "attempts at the backend")
 				}
@@ -103,42 +82,31 @@ func TestNginxLimitReq(t *testing.T) {
 	}
 }
 
-func TestNginxBackendKilledInMidStream(t *testing.T) {
-	const killAt, hangAt, last = 50, 150, 200
-	list := func(t *testing.T, backend *process, c *client, opts ...grpc.CallOption) (ids []int64, err error) {
-		req := &testpb.Request{Id: hangAt, Last: last, Payload: make([]byte, 1000)}
-		stream, err := testpb.NewTestServiceClient(c).ServerStream(bounded(t), req, opts...)
-		require.NoError(t, err)
-		err = receive(stream, func(resp *testpb.Response) bool {
-			if ids = append(ids, resp.GetId()); len(ids) == killAt {
-				backend.kill()
+// nginx ends a healthy connection with GOAWAY after so many requests. The calls
+// that were on their way by then have not run, and may be sent again.
+func TestNginxGoAwayFailsNoAtMostOnceCall(t *testing.T) {
+	const callers, leastCalls, leastExcluded = 16, 2000, 20
+	backend := startCuttingBackend(t)
+	c := dial(t, startNginx(t, backend.addr, "keepalive_requests 100;"), interceptors(grpcretry.AtMostOnce(true))...)
+
+	ctx := bounded(t)
+	var calls, failedCalls atomic.Int64
+	var running sync.WaitGroup
+	for range callers {
+		running.Go(func() {
+			for ctx.Err() == nil && (calls.Load() < leastCalls || len(c.failed()) < leastExcluded) {
+				id := calls.Add(1)
+				if _, err := unary(ctx, c, &testpb.Request{Id: id}); err != nil && failedCalls.Add(1) == 1 {
+					t.Errorf("first failed call: %v", err)
+				}
+				assert.LessOrEqual(t, backend.runsOf(id), 1, "runs of call %d", id)
 			}
-			return true
 		})
-		require.NotEmpty(t, c.failed())
-		assertStatus(t, c.failed()[0], codes.Internal, "RST_STREAM with error code: INTERNAL_ERROR")
-		return ids, err
 	}
+	running.Wait()
 
-	t.Run("resumes", func(t *testing.T) {
-		backend, c := behindNginx(t, "")
-		ids, err := list(t, backend, c,
-			onFirstWait(grpcretry.CauseBackoff, backend.start),
-			grpcretry.WithResume(func(req *testpb.Request, got *testpb.Response) grpcretry.Progress {
-				req.After = got.GetId()
-				return grpcretry.Resumable
-			}))
-
-		require.NoError(t, err)
-		assert.Equal(t, oneTo(last), ids)
-		assert.Equal(t, 2, c.attempts())
-	})
-
-	t.Run("fails without WithResume", func(t *testing.T) {
-		backend, c := behindNginx(t, "")
-		ids, err := list(t, backend, c)
-
-		assertOnlyAttempt(t, c, err)
-		assert.Equal(t, oneTo(int64(len(ids))), ids)
-	})
+	t.Logf("%d calls, %d attempts, %d failed calls", calls.Load(), c.attempts(), failedCalls.Load())
+	assert.Zero(t, failedCalls.Load())
+	assert.GreaterOrEqual(t, len(c.failed()), leastExcluded, "attempts that met a GOAWAY")
+	assert.Equal(t, int(calls.Load())+len(c.failed()), c.attempts())
 }

@@ -83,6 +83,7 @@ func (b *cuttingBackend) Unary(ctx context.Context, req *testpb.Request) (*testp
 	}
 	if dies {
 		b.cut()
+		<-ctx.Done() // until the proxy hangs up
 	}
 	return &testpb.Response{Id: req.GetId()}, nil
 }
@@ -99,7 +100,8 @@ func (b *cuttingBackend) cut() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, conn := range b.conns {
-		_ = conn.Close() // the proxy may have closed it
+		// Close would send a reset if a frame were unread, and Traefik answers that with 502, not 500.
+		_ = conn.(*net.TCPConn).CloseWrite()
 	}
 	b.conns = nil
 }

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/grpcretry/grpcretry/internal/decision"
+	"github.com/grpcretry/grpcretry/internal/redial"
 	"github.com/grpcretry/grpcretry/internal/route"
 	"github.com/grpcretry/grpcretry/internal/target"
 )
@@ -24,6 +25,9 @@ type call struct {
 	target *target.Target   // nil under the package's Do
 	conn   *grpc.ClientConn // nil unless it is a real one
 	route  *route.Call      // nil unless the program has package steer
+
+	host       *redial.Host // nil unless it is an HTTP request
+	httpMethod string
 
 	state   decision.Call
 	started time.Time // the attempt in progress
@@ -80,17 +84,20 @@ func (c *call) retry(f *failure, kind EventKind) error {
 	c.emitReplicaChanges()
 	v := c.decide(f)
 	if v.Action != decision.Stop {
+		if f.beforeWait != nil {
+			f.beforeWait()
+		}
 		c.emitRetry(kind, f, v)
 	}
 	if f.outage != nil {
 		defer f.outage.Join()()
 	}
 	for v.Action == decision.Hold {
-		c.wait(v.Wait, f.outage)
+		c.wait(v, f.outage)
 		v = c.decide(f)
 	}
 	if v.Action != decision.Stop {
-		c.wait(v.Wait, nil)
+		c.wait(v, nil)
 		if c.started = time.Now(); c.interruption(c.started) != nil {
 			v = c.decide(f)
 		}
@@ -105,18 +112,22 @@ func (c *call) retry(f *failure, kind EventKind) error {
 	return nil
 }
 
-// wait sleeps for d, or until the call is interrupted or the outage, if any, is over.
-func (c *call) wait(d time.Duration, outage *target.Outage) {
-	if d <= 0 {
+// wait sleeps as v says, or until the call is interrupted or the outage, if any, is over.
+func (c *call) wait(v decision.Verdict, outage *target.Outage) {
+	if v.Wait <= 0 {
 		return
 	}
 	start := time.Now()
-	ctx, cancel := context.WithTimeout(c.ctx, d)
+	ctx, cancel := context.WithTimeout(c.ctx, v.Wait)
 	defer cancel()
 	if outage != nil {
 		defer context.AfterFunc(outage.Over(), cancel)()
 	}
-	sleep(ctx, c.conn, outage != nil)
+	if c.host != nil && outage != nil && v.Cause == decision.ByConnection {
+		c.host.AwaitTurn(ctx)
+	} else {
+		sleep(ctx, c.conn, outage != nil)
+	}
 	c.history.waited += time.Since(start)
 }
 

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/grpcretry/grpcretry/internal/decision"
+	"github.com/grpcretry/grpcretry/internal/roundtrip"
 )
 
 // EventKind says what an [Event] reports.
@@ -75,10 +76,10 @@ type Event struct {
 	// Attempt is the one that failed or, for EventHedge, the one that starts.
 	// For EventEnd only its Method is set.
 	Attempt Attempt
-	// Target is the connection's canonical target. It is empty under Do.
+	// Target is the connection's canonical target, or an HTTP request's host. It is empty under Do.
 	Target string
-	// StaticMethod is true if the call came from generated code, so that its
-	// method is safe to use as a metric label.
+	// StaticMethod is true if the call came from generated code or has a standard HTTP
+	// method, so that its method is safe to use as a metric label.
 	StaticMethod bool
 
 	// Delay is the wait ahead or, for EventHedge, the hedging delay.
@@ -127,6 +128,9 @@ func (c *call) emit(e Event) {
 	e.Attempt.Method, e.StaticMethod = c.method, c.opts.haveStaticMethod()
 	if c.conn != nil {
 		e.Target = c.conn.CanonicalTarget()
+	}
+	if c.host != nil {
+		e.Attempt.Method, e.StaticMethod, e.Target = c.httpMethod, roundtrip.IsStandardMethod(c.httpMethod), c.host.Name
 	}
 	for _, observe := range c.policy.observers {
 		observe(c.ctx, e)

@@ -18,6 +18,8 @@ type failure struct {
 	timedOut  bool // by one of this package's timeouts
 	resumable bool // of a stream under WithResume
 
+	beforeWait func() // if not nil, called unless the call ends at once
+
 	examined bool
 	class    Class
 	outage   *target.Outage // that it is part of, or nil

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/grpcretry/grpcretry/internal/memo"
+	"github.com/grpcretry/grpcretry/internal/redial"
 	"github.com/grpcretry/grpcretry/internal/target"
 )
 
@@ -20,6 +21,8 @@ type Retrier struct {
 
 	doTarget target.Target // what calls of Do share
 	noConn   connection    // what calls with a nil ClientConn share
+
+	hosts memo.Map[redial.Host] // what requests through Transport share
 }
 
 // New returns a Retrier, or the error of the first invalid option. Unlike

@@ -1,0 +1,92 @@
+package roundtrip
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/url"
+	"syscall"
+
+	"github.com/grpcretry/grpcretry/internal/lost"
+)
+
+// Error is a RoundTripper's error, fit to be classified and logged.
+type Error struct {
+	Cause error
+	text  string
+}
+
+// Redact gives cause a text from a fixed vocabulary. Its own may quote the URL, a
+// header or the server's bytes, and no search for those could be sure to find them all.
+func Redact(cause error) *Error { return &Error{cause, describe(cause)} }
+
+// Revealed returns e with the text of its cause, for the caller.
+func (e *Error) Revealed() *Error { return &Error{e.Cause, e.Cause.Error()} }
+
+func (e *Error) Error() string { return e.text }
+
+// Unwrap adds a plainer error to a cause, such as io.EOF, that is known for a lost
+// connection only by the *url.Error that an http.Client has yet to put around it.
+func (e *Error) Unwrap() []error {
+	switch {
+	case !isLost(e.Cause) || lost.Connection(e.Cause):
+		return []error{e.Cause}
+	case isTimeout(e.Cause):
+		return []error{e.Cause, syscall.ETIMEDOUT}
+	}
+	return []error{e.Cause, io.ErrUnexpectedEOF}
+}
+
+func isLost(err error) bool { return lost.Connection(&url.Error{Err: err}) }
+
+func describe(err error) string {
+	for _, known := range []error{context.Canceled, errNoAnswer} {
+		if errors.Is(err, known) {
+			return known.Error()
+		}
+	}
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		return errno.Error()
+	}
+	if _, ok := errors.AsType[*net.DNSError](err); ok {
+		return "host lookup failed"
+	}
+	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return "certificate not accepted"
+	}
+	switch {
+	case isTimeout(err):
+		return "timed out"
+	case isLost(err):
+		return "connection lost"
+	}
+	return fmt.Sprintf("request failed with a %T", err)
+}
+
+type timeoutError interface {
+	error
+	Timeout() bool
+}
+
+func isTimeout(err error) bool {
+	first, ok := errors.AsType[timeoutError](err)
+	return ok && first.Timeout() || errors.Is(err, context.DeadlineExceeded)
+}
+
+// ShowTimeout gives a Timeout method to an error that wraps a timeout, since
+// url.Error.Timeout and os.IsTimeout do not look inside.
+func ShowTimeout(err error) error {
+	if _, shows := err.(timeoutError); shows || !isTimeout(err) || errors.Is(err, context.Canceled) { //nolint:errorlint // As they do.
+		return err
+	}
+	return wrappedTimeoutError{err}
+}
+
+type wrappedTimeoutError struct{ error }
+
+func (e wrappedTimeoutError) Unwrap() error { return e.error }
+func (wrappedTimeoutError) Timeout() bool   { return true }
+func (wrappedTimeoutError) Temporary() bool { return true } // completes net.Error

@@ -1,0 +1,94 @@
+package roundtrip
+
+import (
+	"io"
+	"net/http"
+	"sync"
+)
+
+func hasBody(req *http.Request) bool { return req.Body != nil && req.Body != http.NoBody }
+
+// RequestBody gives each attempt the whole body of a request, and sees it closed once.
+type RequestBody struct {
+	req   *http.Request
+	taken bool  // an attempt has had req.Body
+	loan  *loan // the latest, if the request has no GetBody
+}
+
+// BodyOf takes charge of req.Body.
+func BodyOf(req *http.Request) RequestBody { return RequestBody{req: req} }
+
+// Next returns the body for an attempt. After the first, it needs [RequestBody.TakeBack].
+func (b *RequestBody) Next() (io.ReadCloser, error) {
+	isRetry := b.taken
+	switch b.taken = true; {
+	case !hasBody(b.req):
+	case b.req.GetBody == nil:
+		b.loan = &loan{body: b.req.Body}
+		return b.loan, nil
+	case isRetry:
+		return b.req.GetBody()
+	}
+	return b.req.Body, nil
+}
+
+// TakeBack reports whether there is a body for another attempt. One with no GetBody
+// must be unsent and unread, and the failed attempt then loses the use of it.
+func (b *RequestBody) TakeBack(unsent bool) bool {
+	return b.loan == nil || unsent && b.loan.recall()
+}
+
+// Finish closes the body, unless an attempt has it and will do so.
+func (b *RequestBody) Finish() {
+	switch {
+	case b.loan != nil:
+		b.loan.makeFinal()
+	case !b.taken && b.req.Body != nil:
+		_ = b.req.Body.Close()
+	}
+}
+
+// A loan puts off the Close of a body that is still unread, since a RoundTripper
+// closes it even when the dial fails.
+type loan struct {
+	body io.ReadCloser
+
+	mu       sync.Mutex
+	final    bool // no other attempt will have the body
+	returned bool // this attempt is done with it
+}
+
+func (l *loan) Read(p []byte) (int, error) {
+	l.mu.Lock()
+	returned := l.returned
+	l.final = l.final || !returned
+	l.mu.Unlock()
+	if returned {
+		return 0, http.ErrBodyReadAfterClose
+	}
+	return l.body.Read(p)
+}
+
+func (l *loan) Close() error { return l.set(&l.returned) }
+
+func (l *loan) makeFinal() { _ = l.set(&l.final) }
+
+// set sets final or returned. The second of the two closes the body.
+func (l *loan) set(flag *bool) error {
+	l.mu.Lock()
+	wasSet := *flag
+	*flag = true
+	mustClose := !wasSet && l.final && l.returned
+	l.mu.Unlock()
+	if mustClose {
+		return l.body.Close()
+	}
+	return nil
+}
+
+func (l *loan) recall() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.returned = l.returned || !l.final
+	return !l.final
+}

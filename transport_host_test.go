@@ -1,0 +1,185 @@
+package grpcretry_test
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/http"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/grpcretry/grpcretry"
+)
+
+// newWorkingSite has answered one request.
+func newWorkingSite(t *testing.T, http2 bool, script []http.HandlerFunc, opts ...grpcretry.Option) *siteRig {
+	t.Helper()
+	s := newSite(t, http2, append(play(reply200), script...), opts...)
+	require.Equal(t, gotOK, s.get())
+	return s
+}
+
+func TestTransportWaitsForAHostThatHasWorked(t *testing.T) {
+	for _, away := range []time.Duration{50 * ms, 250 * ms, 1500 * ms, 6500 * ms} {
+		eachHTTPVersion(t, "a lone write, away for "+away.String(), func(t *testing.T, http2 bool) {
+			events, observer := observe()
+			s := newWorkingSite(t, http2, nil, grpcretry.AtMostOnce(true), observer)
+			s.stopFor(away)
+			assert.Equal(t, gotOK, s.post())
+			assertBetween(t, time.Since(s.start), away, away+max(100*ms, away/5))
+			s.saw(2)
+			all := events.all()
+			assert.Equal(t, grpcretry.CauseReconnect, all[0].Cause)
+			assert.Equal(t, 1, all[len(all)-1].Attempts)
+		})
+	}
+	runInSynctest(t, "a crowd dials as one, and returns over time", func(t *testing.T) {
+		s := newWorkingSite(t, false, nil)
+		s.stopFor(1500 * ms)
+		var calls sync.WaitGroup
+		for range 100 {
+			calls.Go(func() { assert.Equal(t, gotOK, s.post()) })
+		}
+		calls.Wait()
+		s.saw(101)
+		_, refused := s.Dials()
+		assert.LessOrEqual(t, refused, 100+15)
+		arrivals := s.arrivals.all()
+		assertBetween(t, arrivals[100].at-arrivals[1].at, 500*ms, time.Second)
+	})
+	runInSynctest(t, "a slow answer does not hold up the crowd", func(t *testing.T) {
+		s := newWorkingSite(t, false, play(func(http.ResponseWriter, *http.Request) { time.Sleep(time.Minute) }))
+		s.stopFor(150 * ms)
+		var calls sync.WaitGroup
+		for range 50 {
+			calls.Go(func() { s.get() })
+		}
+		time.Sleep(300 * ms)
+		s.saw(51)
+		calls.Wait()
+	})
+	runInSynctest(t, "one window for each outage", func(t *testing.T) {
+		s := newWorkingSite(t, false, nil)
+		s.stopFor(20 * time.Second)
+		for _, took := range []time.Duration{7300 * ms, 300 * ms, 300 * ms} {
+			start := time.Now()
+			assertReason(t, s.get().err, grpcretry.ErrMaxAttempts, 3)
+			assert.Equal(t, took, time.Since(start))
+			synctest.Wait()
+		}
+		time.Sleep(20 * time.Second)
+		assert.Equal(t, gotOK, s.get())
+		s.stopFor(3 * time.Second)
+		assert.Equal(t, gotOK, s.get())
+		s.saw(3)
+	})
+	runInSynctest(t, "a hanging dial counts towards the window", func(t *testing.T) {
+		s := newWorkingSite(t, false, nil, grpcretry.WithMaxAttempts(1))
+		s.stop()
+		s.base.DialContext = func(context.Context, string, string) (net.Conn, error) {
+			time.Sleep(4 * time.Second)
+			return nil, &net.OpError{Op: "dial", Err: &net.DNSError{IsTimeout: true}}
+		}
+		assertReason(t, s.get().err, grpcretry.ErrMaxAttempts, 1)
+		assertBetween(t, time.Since(s.start), 8*time.Second, 9*time.Second)
+		s.saw(1)
+	})
+	for name, opt := range map[string]grpcretry.Option{"Disable": grpcretry.Disable(), "no wait": grpcretry.WithReconnectWait(0)} {
+		runInSynctest(t, name, func(t *testing.T) {
+			s := newWorkingSite(t, false, nil, opt)
+			s.stop()
+			assert.Error(t, s.get().err)
+			assert.LessOrEqual(t, time.Since(s.start), 300*ms)
+			s.saw(1)
+		})
+	}
+}
+
+func TestTransportWaitsForANewHostOnlyIfAsked(t *testing.T) {
+	runInSynctest(t, "by default", func(t *testing.T) {
+		s := newSite(t, false, nil)
+		s.stopFor(2 * time.Second)
+		assertReason(t, s.get().err, grpcretry.ErrMaxAttempts, 3)
+		assert.Equal(t, 300*ms, time.Since(s.start))
+		s.saw(0)
+	})
+	runInSynctest(t, "WithStartupWait", func(t *testing.T) {
+		s := newSite(t, false, nil, grpcretry.WithStartupWait(5*time.Second))
+		s.stopFor(2 * time.Second)
+		assert.Equal(t, gotOK, s.get())
+		s.saw(1)
+	})
+}
+
+func TestTransportWaitsForAProxysBackend(t *testing.T) {
+	for _, code := range []int{502, 503} {
+		eachHTTPVersion(t, fmt.Sprint(code, " until another call gets through"), func(t *testing.T, http2 bool) {
+			s := newWorkingSite(t, http2, play(reply(code, ""), reply(code, "")))
+			time.AfterFunc(2*time.Second, func() { s.post() })
+			assert.Equal(t, gotOK, s.get())
+			s.sawAt(0, 0, 100*ms, 2*time.Second, 2*time.Second)
+		})
+	}
+	runInSynctest(t, "a lone call keeps its last attempt until near its deadline", func(t *testing.T) {
+		s := newWorkingSite(t, false, play(reply502, reply502), grpcretry.WithCallTimeout(5*time.Second))
+		assert.Equal(t, gotOK, s.get())
+		s.sawAt(0, 0, 100*ms, 4020*ms)
+	})
+	for name, fault := range map[string]http.HandlerFunc{"Retry-After": reply(503, "", "Retry-After", "0"), "500": reply500, "504": reply(504, "")} {
+		runInSynctest(t, "not for "+name, func(t *testing.T) {
+			s := newWorkingSite(t, false, play(fault, fault))
+			assert.Equal(t, gotOK, s.get())
+			s.sawAt(0, 0, 100*ms, 300*ms)
+		})
+	}
+}
+
+func TestTransportHasOneBudgetForEachHost(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newSite(t, false, slices.Repeat(play(reply500), 1000))
+		attempts := func(method, url string) int {
+			before := len(s.arrivals.all())
+			req, err := http.NewRequest(method, url, nil)
+			require.NoError(t, err)
+			assert.Equal(t, 500, fetch(s.client, req).code)
+			return len(s.arrivals.all()) - before
+		}
+		for range 40 {
+			attempts("GET", "https://a.example.com/one")
+		}
+		assert.Equal(t, 1, attempts("DELETE", "https://A.example.com/two"))
+		assert.Equal(t, 3, attempts("GET", "https://b.example.com/one"))
+	})
+}
+
+func TestManyHostsLeaveBoundedMemory(t *testing.T) {
+	liveBytes := func() int64 {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return int64(stats.HeapAlloc)
+	}
+	codes, attempts := []int{200, 502}, 0
+	transport := newTestRetrier(t, grpcretry.WithMaxAttempts(1)).Transport(roundTripperFunc(func(*http.Request) (*http.Response, error) {
+		attempts++
+		return &http.Response{StatusCode: codes[(attempts-1)%2]}, nil
+	}))
+	req, before := newRequest(t.Context(), "GET", nil), liveBytes()
+	for i := range 100_000 {
+		req.URL.Host = fmt.Sprint(i, strings.Repeat("a", 200), ".example.com")
+		for range codes { // so that each host has a budget and an outage
+			_, _ = transport.RoundTrip(req) //nolint:bodyclose // There is none.
+		}
+	}
+	assert.Equal(t, 200_000, attempts)
+	assert.Less(t, liveBytes()-before, int64(16<<20))
+	runtime.KeepAlive(transport)
+}

@@ -1,0 +1,122 @@
+package grpcretry_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/url"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/grpcretry/grpcretry"
+	"github.com/grpcretry/grpcretry/internal/testserver"
+)
+
+func TestTransportEventsNameTheHostAndMethod(t *testing.T) {
+	for method, standard := range map[string]bool{"": true, "POST": true, "PURGE": false} {
+		runInSynctest(t, method, func(t *testing.T) {
+			events, observer := observe()
+			s := newSite(t, false, play(reply(429, "")), observer)
+			req := newRequest(t.Context(), method, nil)
+			want := req.Method
+			req.Method = method
+			assert.Equal(t, gotOK, fetch(s.client, req))
+			s.saw(2)
+
+			all := events.all()
+			require.Equal(t, []string{"retry", "end"}, kinds(all))
+			assert.Equal(t, &grpcretry.UpstreamError{Code: 429}, all[0].Attempt.Err)
+			assert.NotNil(t, all[0].Attempt.Peer)
+			for _, e := range all {
+				assert.Equal(t, want, e.Attempt.Method)
+				assert.Equal(t, "example.com", e.Target)
+				assert.Equal(t, standard, e.StaticMethod)
+			}
+		})
+	}
+}
+
+func TestTransportReportsNoPathQueryOrCredentials(t *testing.T) {
+	const address = "https://secret-user:secret-password@example.com/secret-path?secret-query"
+	quoting := func(cause error) roundTripperFunc {
+		return func(req *http.Request) (*http.Response, error) {
+			return nil, fmt.Errorf("%v: %w", req.URL, &url.Error{Op: "Get", URL: address, Err: cause})
+		}
+	}
+	for name, second := range map[string]roundTripperFunc{
+		"a lost connection": quoting(io.EOF),
+		"a terminal error":  quoting(errors.New("secret-token refused")),
+		"a context's error": quoting(context.Canceled),
+		"a timeout": func(req *http.Request) (*http.Response, error) {
+			<-req.Context().Done()
+			return quoting(errors.New("secret"))(req)
+		},
+		"a response": func(req *http.Request) (*http.Response, error) {
+			return &http.Response{StatusCode: http.StatusInternalServerError, Status: "500 secret", Header: http.Header{"Set-Cookie": {"secret"}}, Request: req}, nil
+		},
+	} {
+		runInSynctest(t, name, func(t *testing.T) {
+			var log bytes.Buffer
+			events, observer := observe()
+			r := newTestRetrier(t, observer, grpcretry.WithAttemptTimeout(time.Second),
+				grpcretry.WithClassifier(func(a grpcretry.Attempt) grpcretry.Class { return grpcretry.Classify(a.Err) }),
+				grpcretry.WithLogger(slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))))
+			next := quoting(io.EOF)
+			client := &http.Client{Transport: r.Transport(roundTripperFunc(func(req *http.Request) (*http.Response, error) {
+				defer func() { next = second }()
+				return next(req)
+			}))}
+			req, err := http.NewRequest(http.MethodGet, address, nil)
+			require.NoError(t, err)
+			fetch(client, req)
+
+			assert.Contains(t, log.String(), "example.com")
+			assert.EqualError(t, events.all()[0].Attempt.Err, "connection lost")
+			assert.NotContains(t, log.String(), "secret")
+			assert.NotContains(t, fmt.Sprintf("%+v", events.all()), "secret")
+		})
+	}
+}
+
+func TestAHandlerThatTransportFailedSaysSo(t *testing.T) {
+	for name, c := range map[string]struct {
+		script   []http.HandlerFunc
+		pushback string // to the handler's caller: "stop", a delay, or none
+	}{
+		"gave up on a response": {play(reply500, reply500, reply500), "stop"},
+		"gave up on an error":   {play(hangUp, hangUp, hangUp), "stop"},
+		"could not wait":        {play(reply(429, "", "Retry-After", "120")), "120000"},
+		"saved":                 {play(reply500, reply200), ""},
+		"not retryable":         {play(reply(404, "")), ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				s := newSite(t, false, c.script)
+				r := dialRig(t, testserver.Start(always(step{Handle: func(stream testserver.Stream) error {
+					fetch(s.client, newRequest(stream.Context(), "GET", nil))
+					return down.Err
+				}}), grpc.StreamInterceptor(grpcretry.StreamServerInterceptor())))
+				var trailer metadata.MD
+				require.Error(t, r.call(grpc.Trailer(&trailer)))
+				s.saw(len(c.script))
+
+				switch got := append(trailer.Get("grpc-retry-pushback-ms"), "")[0]; c.pushback {
+				case "stop":
+					assert.Regexp(t, `^-\d+$`, got)
+				default:
+					assert.Equal(t, c.pushback, got)
+				}
+			})
+		})
+	}
+}

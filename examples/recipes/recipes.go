@@ -4,6 +4,8 @@ package recipes
 
 import (
 	"context"
+	"crypto/rand"
+	"errors"
 	"math"
 	"os"
 	"strconv"
@@ -11,19 +13,13 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
 	pb "github.com/grpcretry/grpcretry/internal/testpb"
 )
-
-func dial(target string, creds grpc.DialOption) (*grpc.ClientConn, error) {
-	conn, err := grpc.NewClient(target, creds,
-		grpc.WithUnaryInterceptor(grpcretry.UnaryClientInterceptor()),
-		grpc.WithStreamInterceptor(grpcretry.StreamClientInterceptor()))
-	return conn, err
-}
 
 func scoped() ([]grpc.DialOption, error) {
 	opts := []grpcretry.Option{
@@ -45,11 +41,44 @@ func ordered(metrics, auth grpc.UnaryClientInterceptor) grpc.DialOption {
 	)
 }
 
+func withIdempotencyKey(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	if md, _ := metadata.FromOutgoingContext(ctx); len(md["idempotency-key"]) == 0 {
+		ctx = metadata.AppendToOutgoingContext(ctx, "idempotency-key", rand.Text())
+	}
+	return invoke(ctx, method, req, reply, cc, opts...)
+}
+
+func beneathRetries() []grpc.DialOption {
+	return grpcretry.DialOptions(grpcretry.WithMaxAttempts(1))
+}
+
 func safeWrites() []grpc.DialOption {
 	return grpcretry.DialOptions(
 		grpcretry.AtMostOnce(true),
 		grpcretry.ForIdempotent(grpcretry.AtMostOnce(false)),
 	)
+}
+
+func beforeASidecar() []grpc.DialOption {
+	return grpcretry.DialOptions(grpcretry.WithStartupWait(30 * time.Second))
+}
+
+func throughALongGap() []grpc.DialOption {
+	return grpcretry.DialOptions(
+		grpcretry.WithReconnectWait(time.Minute),
+		grpcretry.WithMaxAttempts(20),
+	)
+}
+
+func failOver(ctx context.Context, primary, standby pb.TestServiceClient, req *pb.Request) (*pb.Response, error) {
+	resp, err := primary.Get(ctx, req,
+		grpcretry.WithReconnectWait(0),
+		grpcretry.WithMaxAttempts(1),
+		grpcretry.WithAttemptTimeout(500*time.Millisecond))
+	if _, gaveUp := errors.AsType[*grpcretry.Error](err); gaveUp {
+		return standby.Get(ctx, req)
+	}
+	return resp, err
 }
 
 func untilTheDeadline(ctx context.Context, client pb.TestServiceClient, req *pb.Request) (*pb.Response, error) {
@@ -69,21 +98,18 @@ func watchForEver(ctx context.Context, client pb.TestServiceClient, req *pb.Requ
 		}))
 }
 
+func keepAlive() (grpc.DialOption, grpc.ServerOption) {
+	ping := grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 30 * time.Second, Timeout: 10 * time.Second})
+	allow := grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 20 * time.Second})
+	return ping, allow
+}
+
 func comeBackIn(ctx context.Context, wait time.Duration) error {
 	ms := strconv.FormatInt(wait.Milliseconds(), 10)
 	if err := grpc.SetTrailer(ctx, metadata.Pairs("grpc-retry-pushback-ms", ms)); err != nil {
 		return err
 	}
 	return status.Error(codes.ResourceExhausted, "over quota")
-}
-
-func behindEnvoy() grpcretry.Option {
-	return grpcretry.WithClassifier(func(a grpcretry.Attempt) grpcretry.Class {
-		if len(a.Trailer["x-envoy-overloaded"]) > 0 || len(a.Trailer["x-envoy-ratelimited"]) > 0 {
-			return grpcretry.Terminal
-		}
-		return grpcretry.Classify(a.Err)
-	})
 }
 
 func fromFile(path string) ([]grpc.DialOption, error) {

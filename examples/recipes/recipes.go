@@ -60,7 +60,10 @@ func safeWrites() []grpc.DialOption {
 }
 
 func beforeASidecar() []grpc.DialOption {
-	return grpcretry.DialOptions(grpcretry.WithStartupWait(30 * time.Second))
+	return grpcretry.DialOptions(
+		grpcretry.WithStartupWait(30*time.Second),
+		grpcretry.WithMaxAttempts(12),
+	)
 }
 
 func throughALongGap() []grpc.DialOption {

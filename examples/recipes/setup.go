@@ -4,6 +4,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/grpcretry/grpcretry"
+	"github.com/grpcretry/grpcretry/steer"
 )
 
 func newClient(target string, creds grpc.DialOption) (*grpc.ClientConn, error) {
@@ -16,6 +17,11 @@ func dial(target string, creds grpc.DialOption) (*grpc.ClientConn, error) {
 	conn, err := grpc.NewClient(target, creds,
 		grpc.WithUnaryInterceptor(grpcretry.UnaryClientInterceptor()),
 		grpc.WithStreamInterceptor(grpcretry.StreamClientInterceptor()))
+	return conn, err
+}
+
+func newClientOfReplicas(target string, creds grpc.DialOption) (*grpc.ClientConn, error) {
+	conn, err := grpc.NewClient(target, append(grpcretry.DialOptions(), steer.DialOption(), creds)...)
 	return conn, err
 }
 

@@ -12,9 +12,12 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/resolver"
+	"google.golang.org/grpc/resolver/manual"
 	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
+	"github.com/grpcretry/grpcretry/internal/replicas"
 	pb "github.com/grpcretry/grpcretry/internal/testpb"
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
@@ -94,6 +97,31 @@ func TestClientsAndServers(t *testing.T) {
 			assert.Equal(t, []int64{1, 3}, []int64{middle.attempts.Load(), last.attempts.Load()}, "only the nearest hop retries")
 		})
 	}
+}
+
+func TestClientOfReplicas(t *testing.T) {
+	sick := serve(t, func(context.Context) error { return down.Err })
+	well := serve(t, func(context.Context) error { return nil })
+	addresses := manual.NewBuilderWithScheme("recipe")
+	addresses.InitialState(replicas.State(sick.address, well.address))
+	resolver.Register(addresses)
+	client := open(t, newClientOfReplicas, "recipe:///")
+	// Until both have connected, a retry has no other replica to go to.
+	connecting, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+	defer cancel()
+	for sick.attempts.Load() == 0 || well.attempts.Load() == 0 {
+		_, err := client.Get(connecting, &pb.Request{}, grpcretry.Disable())
+		require.Contains(t, []codes.Code{codes.OK, codes.Unavailable}, status.Code(err))
+	}
+
+	sick.attempts.Store(0)
+	well.attempts.Store(0)
+	for range 200 {
+		_, err := client.Get(t.Context(), &pb.Request{}, noBackoff)
+		require.NoError(t, err)
+	}
+	assert.EqualValues(t, 200, well.attempts.Load())
+	assert.Less(t, sick.attempts.Load(), int64(50), "round robin would send it 100 or more")
 }
 
 func TestPushbackUnderLoad(t *testing.T) {

@@ -95,14 +95,22 @@ func TestBeforeASidecar(t *testing.T) {
 			server := g.start(t, 0, 15*time.Second)
 			r := l.connect(t, server, beforeASidecar()...).run(20*time.Second, get)
 			assert.Zero(t, r.failed)
-			assert.LessOrEqual(t, attemptsPerCall(t, server, r), 3.0)
+			assert.Less(t, attemptsPerCall(t, server, r), 6.0)
+		})
+		synctest.Test(t, func(t *testing.T) {
+			server := g.start(t, 0, time.Second)
+			r := load{1, 1}.connect(t, server, beforeASidecar()...).run(time.Second, get)
+			assert.Zero(t, r.failed)
+			assert.Less(t, r.slowest, 2*time.Second, "a lone call, %s", name)
+			assert.LessOrEqual(t, server.Count(), 5)
 		})
 	}
-	underLoads(t, "a wrong address costs one wait", func(t *testing.T, l load) {
+	underLoads(t, "a wrong address", func(t *testing.T, l load) {
 		server := stopped.start(t, 0, time.Hour)
 		f := l.connect(t, server, beforeASidecar()...)
-		assert.Less(t, f.run(32*time.Second, get).slowest, 31*time.Second)
-		assert.Less(t, f.run(healthy, get).slowest, time.Second)
+		first := f.run(32*time.Second, get)
+		assert.Equal(t, first.calls, first.failed)
+		assert.Less(t, first.slowest, 75*time.Second, "the wait, and then the backoff")
 		assert.Zero(t, server.Count())
 	})
 }
@@ -129,6 +137,23 @@ func TestFailOver(t *testing.T) {
 		_, err := failOver(t.Context(), connect(t, primary, grpcretry.DialOptions()...), connect(t, standby), &pb.Request{})
 		assert.Equal(t, codes.NotFound, status.Code(err))
 		assert.Equal(t, []int{1, 0}, []int{primary.Count(), standby.Count()}, "an answer is not a failure")
+	})
+}
+
+func TestDoEndsItsContext(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		server := start(t, testserver.Always(ticking(time.Second)))
+		client := connect(t, server)
+		var stream grpc.ServerStreamingClient[pb.Response]
+		require.NoError(t, grpcretry.Do(t.Context(), func(ctx context.Context) (err error) {
+			if stream, err = client.ServerStream(ctx, &pb.Request{}); err == nil {
+				_, err = stream.Recv()
+			}
+			return err
+		}, grpcretry.WithAttemptTimeout(time.Minute)))
+		_, err := stream.Recv()
+		assert.Equal(t, codes.Canceled, status.Code(err))
+		assert.Equal(t, 1, server.Count())
 	})
 }
 

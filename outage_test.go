@@ -102,7 +102,7 @@ func TestOneClientSurvivesOutages(t *testing.T) {
 		check(t, scenario.BackendGone, rate, extraLoad(0.005, 0.1), fromTenSeconds(failsFast))
 		check(t, scenario.ShedByProxy(2), rate, failedAtMost(0.72), extraLoad(0.01, 0.2))
 	}
-	for _, rate := range loads(50, 1000) {
+	for _, rate := range loads(100, 1000) {
 		check(t, scenario.OverloadBy(1.3, codes.ResourceExhausted), rate, failedAtMost(0.38), extraLoad(0.01, 0.25))
 		check(t, scenario.FlakyAt(0.5), rate, failedAtMost(0.15), extraLoad(0.65, 0.8))
 		check(t, scenario.Neighbour, rate, failedAtMost(0.005), extraLoad(1.05, 1.3))
@@ -113,7 +113,7 @@ func TestOneClientSurvivesOutages(t *testing.T) {
 
 func TestRetriesReachTheOtherOfTwoReplicas(t *testing.T) {
 	skipIfShort(t)
-	for _, rate := range loads(50, 1000) {
+	for _, rate := range loads(400) {
 		inParallel(t, fmt.Sprint("under round_robin at ", rate), func(t *testing.T) {
 			result, err := replicas.OneOfTwoFails.Run(rate, append(interceptors(), balancedBy("round_robin"))...)
 			require.NoError(t, err)

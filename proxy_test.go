@@ -243,3 +243,16 @@ func TestAtMostOnceRetriesAStreamThatAGoAwayExcluded(t *testing.T) {
 		})
 	}
 }
+
+func TestAFlakyProxyDoesNotStallASequentialCaller(t *testing.T) {
+	runInSynctest(t, "beyond two windows", func(t *testing.T) {
+		const calls = 100
+		answers := slices.Concat([][]h2Frame{wholeAnswer}, slices.Repeat([][]h2Frame{plainHTTP("503"), plainHTTP("503"), wholeAnswer}, calls))
+		w := newWireRig(t, answers, interceptors(noJitter)...)
+		for range 1 + calls {
+			require.NoError(t, w.call())
+		}
+		assertBetween(t, w.elapsed(), calls*300*ms, calls*300*ms+2*7*time.Second)
+		w.saw(1 + 3*calls)
+	})
+}

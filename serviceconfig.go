@@ -31,7 +31,7 @@ func ParseServiceConfig(json []byte) (Option, error) {
 		config.Methods[""] = serviceconfig.Method{}
 	}
 
-	var rules []rule
+	rules := make([]rule, 0, 2*len(config.Methods)+1)
 	for name, entry := range config.Methods {
 		r := rule{name: name, only: func(method string) bool { return entryFor(config, method) == name }}
 		if entry.Timeout != nil {

@@ -86,6 +86,8 @@ func TestDecide(t *testing.T) {
 		"no backend, last attempt":      {func(in *inputs) { in.Attempts, in.Deadline, in.outage = 2, t0.Add(5*sec), proxied(0) }, hold(4*sec, ByProxy)},
 		"no backend, refused":           {func(in *inputs) { emptyBudget(in); in.outage = proxied(sec) }, hold(6*sec, ByProxy)},
 		"no backend, unconfirmed":       {func(in *inputs) { in.MaxAttempts, in.outage = 2, &Outage{Start: t0, Proxied: true} }, backoff},
+		"no backend, yet again":         {func(in *inputs) { emptyBudget(in); in.outage = proxied(0); in.outage.Repeats = 2 }, stop(ErrBudgetExhausted)},
+		"again, but not alone":          {func(in *inputs) { emptyBudget(in); in.outage = proxied(0); in.outage.Repeats, in.outage.Waiting = 2, 1 }, hold(7*sec, ByProxy)},
 		"no backend, window over":       {func(in *inputs) { emptyBudget(in); in.outage = proxied(7 * sec) }, stop(ErrBudgetExhausted)},
 		"no backend, limit holds":       {func(in *inputs) { in.Attempts, in.outage = 3, proxied(0) }, stop(ErrMaxAttempts)},
 	} {

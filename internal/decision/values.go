@@ -101,8 +101,9 @@ type Outage struct {
 	Start   time.Time
 	Proxied bool // a proxy answers in the server's place, so attempts may have run
 	Startup bool // the target has never worked
+	Repeats int  // how many outages in a row came just before this one
 	Over    bool
-	Waiting int // calls held, or being released
+	Waiting int // calls that have met it and are waiting to try again
 
 	confirmed bool // a retry has met it too
 }

@@ -2,6 +2,9 @@ package decision
 
 import "time"
 
+// flakyAfter outages in quick succession, a proxy is taken to be flaky.
+const flakyAfter = 2
+
 // awaitConnection holds a call that could not be sent. That costs it no attempt
 // and no budget, since it put no load on anything.
 func (q *question) awaitConnection() (Verdict, bool) {
@@ -28,6 +31,10 @@ func (q *question) awaitBackend(next Verdict) (Verdict, bool) {
 		next.Wait = max(next.Wait, q.releaseDelay())
 		return next, true
 	case !o.confirmed || f.holdCause == ByProxy:
+		return Verdict{}, false
+	case o.Repeats >= flakyAfter && o.Waiting == 0:
+		// This is a rate limit or one bad backend, not a restart. With no other call to
+		// release it, a caller that works in sequence would spend its life waiting.
 		return Verdict{}, false
 	}
 	admitted := q.budget.admit(q.call)

@@ -8,8 +8,13 @@ import (
 	"github.com/grpcretry/grpcretry/internal/decision"
 )
 
-// forgetAfter is how long an outage lasts after the latest call that met it.
-const forgetAfter = time.Minute
+const (
+	// forgetAfter is how long an outage lasts after the latest call that met it.
+	forgetAfter = time.Minute
+	// An outage repeats one that a call met within repeatWithin. That is longer than
+	// the default window, for which the call may have been held.
+	repeatWithin = 15 * time.Second
+)
 
 // Outage is a time in which a connection, or a service behind a proxy, has no server.
 type Outage struct {
@@ -31,13 +36,8 @@ func (o *Outage) Join() (leave func()) {
 	return func() { o.waiting.Add(-1) }
 }
 
-// An outageSlot holds the outage in progress, or nil.
-type outageSlot struct{ atomic.Pointer[Outage] }
-
-func (s *outageSlot) end(o *Outage) {
-	s.CompareAndSwap(o, nil)
-	o.end()
-}
+// An outageSlot holds the latest outage, or nil.
+type outageSlot = atomic.Pointer[Outage]
 
 // Unreachable returns the outage of a connection on which an attempt begun at
 // started could not be sent, or nil if the policy has no wait for it.
@@ -53,7 +53,7 @@ func (t *Target) Unreachable(p *decision.Policy, started time.Time, awaitReady f
 				left = forgetAfter - time.Since(o.lastMet)
 				t.mu.Unlock()
 			}
-			t.connection.end(o)
+			o.end()
 		}()
 	}
 	return o
@@ -81,7 +81,10 @@ func (t *Target) meet(slot *outageSlot, p *decision.Policy, fresh decision.Outag
 		fresh.Start = t.firstFailed
 	}
 	o = slot.Load()
-	if isNew = o == nil || time.Since(o.lastMet) > forgetAfter || o.state.Startup != fresh.Startup; isNew {
+	if o != nil && time.Since(o.lastMet) < repeatWithin {
+		fresh.Repeats = o.state.Repeats + 1
+	}
+	if isNew = o == nil || o.over.Err() != nil || time.Since(o.lastMet) > forgetAfter || o.state.Startup != fresh.Startup; isNew {
 		o = &Outage{state: fresh}
 		o.over, o.end = context.WithCancel(context.Background())
 		slot.Store(o)

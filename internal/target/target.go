@@ -59,8 +59,8 @@ func (t *Target) Reached() { set(&t.reached) }
 func (t *Target) Served(name string, started time.Time) {
 	set(&t.served)
 	if slot := t.services.Find(serviceOf(name)); slot != nil {
-		if o := slot.Load(); o != nil && !started.Before(o.state.Start) {
-			slot.end(o)
+		if o := slot.Load(); o != nil && o.over.Err() == nil && !started.Before(o.state.Start) {
+			o.end()
 		}
 	}
 }

@@ -17,13 +17,20 @@ import (
 	"github.com/grpcretry/grpcretry/internal/testpb"
 )
 
-// dialGrpcJS returns a client of a new grpcjs/server.js, which says what it does.
-func dialGrpcJS(t *testing.T) *client {
+// findGrpcJS returns the path of node, once it has checked for the package.
+func findGrpcJS(t *testing.T) string {
 	t.Helper()
 	node := findProgram(t, "node", "nodejs npm")
 	if _, err := os.Stat("grpcjs/node_modules/@grpc/grpc-js"); err != nil {
 		missing(t, "grpc-js", "npm ci --prefix interop/grpcjs")
 	}
+	return node
+}
+
+// dialGrpcJS returns a client of a new grpcjs/server.js, which says what it does.
+func dialGrpcJS(t *testing.T) *client {
+	t.Helper()
+	node := findGrpcJS(t)
 	addr := freeAddrs(t, 1)[0]
 	startProcess(t, addr, node, "grpcjs/server.js", addr)
 	return dial(t, addr, interceptors()...)

@@ -140,7 +140,7 @@ func BenchmarkMemory(b *testing.B) {
 		{"good entries", entries, `{"name":[{"service":"#"}],"timeout":"1s"}`, `]}`, true},
 		{"late conflict", entries, `{"\n":0}`, `,{"name":[{}]},{"name":[{}],"timeout":"1s"}]}`, false},
 		{"equal names", names, `{}`, `]}]}`, true},
-		{"good names", names, `{"service":"a.B","method":"#"}`, `]}]}`, true},
+		{"good names", names, `{"service":"#"}`, `]}]}`, true},
 		{"numbered codes", codes, `1`, `]}}]}`, true},
 		{"named codes", codes, `"OK"`, `]}}]}`, true},
 	} {

@@ -209,13 +209,7 @@ func TestAFlakyHopIsStillRetried(t *testing.T) {
 func TestARestartingMiddleIsStillRetried(t *testing.T) {
 	runInSynctest(t, "in the midst of a call", func(t *testing.T) {
 		last := newRig(t, steps(down, down))
-		forward := step{Handle: func(s testserver.Stream) error {
-			if err := calling(last)(s.Context()); err != nil {
-				return err
-			}
-			return s.Send(&testpb.Response{})
-		}}
-		edge := dialRig(t, testserver.Start(always(forward), serverInterceptors...), interceptors()...)
+		edge := dialRig(t, testserver.Start(always(testserver.ForwardTo(last)), serverInterceptors...), interceptors()...)
 		time.AfterFunc(150*ms, edge.Stop)
 		time.AfterFunc(time.Second, edge.Restart)
 		require.NoError(t, edge.call())

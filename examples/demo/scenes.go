@@ -32,6 +32,8 @@ var scenes = []scene{
 	{"An upload breaks after three messages and is replayed", testserver.Steps(breaks), upload},
 	{"The server restarts", testserver.Steps(), restart},
 	{"The server fails everything, and the budget spares it", testserver.Always(down), outage},
+	{"Along a chain of three services, retries multiply", testserver.Always(down), chain()},
+	{"With the server interceptor, they do not", testserver.Always(down), chain(grpc.ChainStreamInterceptor(grpcretry.StreamServerInterceptor()))},
 	{"A stream breaks every three messages and is resumed", testserver.Always(breaks), resume},
 	{"A stalled call is hedged", testserver.Steps(stalls), call(grpcretry.WithHedging(50 * time.Millisecond))},
 }

@@ -97,7 +97,7 @@ func (s Scenario) Run(rate int, client Client) (Result, error) {
 			callers = append(callers, testpb.NewTestServiceClient(conn))
 			continue
 		}
-		hop := testserver.Start(testserver.Always(forwardTo(testpb.NewTestServiceClient(conn))), s.hopOpts...)
+		hop := testserver.Start(testserver.Always(testserver.ForwardTo(testpb.NewTestServiceClient(conn))), s.hopOpts...)
 		defer hop.Stop()
 		next = hop
 	}
@@ -149,14 +149,4 @@ func (s Scenario) load(rate int, fault time.Time, callers []testpb.TestServiceCl
 	}
 	calls.Wait()
 	return slices.DeleteFunc(record, func(c Call) bool { return c.Start < -Healthy })
-}
-
-func forwardTo(next testpb.TestServiceClient) testserver.Step {
-	return testserver.Step{Handle: func(stream testserver.Stream) error {
-		resp, err := next.Unary(stream.Context(), &testpb.Request{})
-		if err != nil {
-			return err
-		}
-		return stream.Send(resp)
-	}}
 }

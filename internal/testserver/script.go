@@ -71,6 +71,17 @@ func Fail(code codes.Code, details ...protoadapt.MessageV1) Step {
 	return Step{Err: st.Err()}
 }
 
+// ForwardTo returns a step that calls the next service, and returns its error as it is.
+func ForwardTo(next testpb.TestServiceClient) Step {
+	return Step{Handle: func(stream Stream) error {
+		resp, err := next.Unary(stream.Context(), &testpb.Request{})
+		if err != nil {
+			return err
+		}
+		return stream.Send(resp)
+	}}
+}
+
 // Sleep waits for d, or returns the status of a context that ends sooner.
 func Sleep(ctx context.Context, d time.Duration) error {
 	if d <= 0 {

@@ -1,0 +1,31 @@
+package main
+
+import (
+	"context"
+
+	"google.golang.org/grpc"
+
+	"github.com/grpcretry/grpcretry"
+	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testserver"
+)
+
+// chain makes one call through two services that retry, to the scene's server.
+func chain(serverOpts ...grpc.ServerOption) func(context.Context, *stage) (string, error) {
+	return func(ctx context.Context, s *stage) (string, error) {
+		s.quiet = true
+		next := s.TestServiceClient
+		for range 2 {
+			service := testserver.Start(testserver.Always(testserver.ForwardTo(next)), serverOpts...)
+			defer service.Stop()
+			conn, err := service.Dial(grpcretry.DialOptions()...)
+			if err != nil {
+				return "", err
+			}
+			defer conn.Close() //nolint:errcheck // It fails only if already closed.
+			next = testpb.NewTestServiceClient(conn)
+		}
+		_, err := next.Unary(ctx, &testpb.Request{})
+		return "OK", err
+	}
+}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"time"
 
 	"google.golang.org/grpc"
 
@@ -10,13 +11,16 @@ import (
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
 
+// brisk keeps 27 attempts from taking four seconds.
+var brisk = grpcretry.WithBackoff(20*time.Millisecond, time.Second)
+
 // chain makes one call through two services that retry, to the scene's server.
 func chain(serverOpts ...grpc.ServerOption) func(context.Context, *stage) (string, error) {
 	return func(ctx context.Context, s *stage) (string, error) {
 		s.quiet = true
 		next := s.TestServiceClient
 		for range 2 {
-			service := testserver.Start(testserver.Always(testserver.ForwardTo(next)), serverOpts...)
+			service := testserver.Start(testserver.Always(testserver.ForwardTo(next, brisk)), serverOpts...)
 			defer service.Stop()
 			conn, err := service.Dial(grpcretry.DialOptions()...)
 			if err != nil {
@@ -25,7 +29,7 @@ func chain(serverOpts ...grpc.ServerOption) func(context.Context, *stage) (strin
 			defer conn.Close() //nolint:errcheck // It fails only if already closed.
 			next = testpb.NewTestServiceClient(conn)
 		}
-		_, err := next.Unary(ctx, &testpb.Request{})
+		_, err := next.Unary(ctx, &testpb.Request{}, brisk)
 		return "OK", err
 	}
 }

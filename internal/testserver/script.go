@@ -72,9 +72,9 @@ func Fail(code codes.Code, details ...protoadapt.MessageV1) Step {
 }
 
 // ForwardTo returns a step that calls the next service, and returns its error as it is.
-func ForwardTo(next testpb.TestServiceClient) Step {
+func ForwardTo(next testpb.TestServiceClient, opts ...grpc.CallOption) Step {
 	return Step{Handle: func(stream Stream) error {
-		resp, err := next.Unary(stream.Context(), &testpb.Request{})
+		resp, err := next.Unary(stream.Context(), &testpb.Request{}, opts...)
 		if err != nil {
 			return err
 		}

@@ -1,20 +1,25 @@
 // Package grpcretry retries gRPC client calls, unary and streaming, with
 // defaults that are meant for production:
 //
+//	conn, err := grpc.NewClient(target, append(grpcretry.DialOptions(), creds)...)
+//
+// The interceptors can also be passed alone. Beneath an SDK, chain them or use
+// [DialOptions], because this form replaces an interceptor that the SDK has set:
+//
 //	conn, err := grpc.NewClient(target, creds,
 //		grpc.WithUnaryInterceptor(grpcretry.UnaryClientInterceptor()),
 //		grpc.WithStreamInterceptor(grpcretry.StreamClientInterceptor()))
 //
-// [DialOptions] does the same in one line, and also redials sooner. [Do] runs
-// the same loop around HTTP or database work.
+// A server that calls other services adds [UnaryServerInterceptor] and
+// [StreamServerInterceptor], so that retries do not multiply. A client of several
+// replicas adds package steer's balancer, so that they reach a healthy one.
 //
 // # What is retried
 //
 // Unavailable and ResourceExhausted get three attempts, with exponential
 // backoff or the delay that the server asks for. [Classify] has the taxonomy.
-// Each connection has a budget that ends retries when they stop helping
-// ([WithBudget]), and calls wait out a server's restart without spending
-// attempts ([WithReconnectWait]).
+// A budget ends retries when they stop helping ([WithBudget]), and calls wait out
+// a server's restart, behind a proxy too ([WithReconnectWait]).
 //
 // Unavailable can follow a call that ran, so a retried write may run twice. Use
 // [AtMostOnce] where it must not.
@@ -31,4 +36,7 @@
 // races a slow call. [WithLogger] and [WithObserver] show what happened.
 // [ParseServiceConfig] reads an existing gRPC service config. [Option] says how
 // settings combine.
+//
+// A [Retrier] has options that can change while calls run. [Retrier.Transport] and
+// [Do] bring the same loop to HTTP and database work.
 package grpcretry

@@ -4,10 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
-	"net"
-	"strings"
 	"sync"
 	"time"
 
@@ -35,8 +32,8 @@ const (
 // for a target and reason or replica, and a logger gets at most 100 in that time.
 // The rest go to Debug, and the next record counts them.
 //
-// Records have no payloads and no metadata. They have the error's text, but for an
-// HTTP request only a part that cannot quote the URL.
+// Records have no payloads and no metadata. They have the error's text, which under
+// [Retrier.Transport] never quotes the URL.
 func WithLogger(logger *slog.Logger) Option {
 	if logger == nil {
 		return invalid("WithLogger(nil): want a logger")
@@ -112,38 +109,13 @@ func appendFailure(attrs []slog.Attr, e Event) []slog.Attr {
 	if e.Kind == EventEnd {
 		err = e.Err
 	}
-	switch st := statusOf(err); {
-	case err == nil:
-		return attrs
-	case e.Target != "" && !strings.Contains(e.Attempt.Method, "/"): // an HTTP method
-		return append(attrs, slog.String("error", textWithoutURL(err)))
-	case st != nil:
+	if st := statusOf(err); st != nil {
 		return append(attrs, slog.String("code", st.Code().String()), slog.String("error", st.Message()))
 	}
-	return append(attrs, slog.String("error", err.Error()))
-}
-
-// textWithoutURL describes a failed HTTP request. Any RoundTripper below may have put
-// the URL in its error, so an error of an unknown kind gives only its type.
-func textWithoutURL(err error) string {
-	if upstream, _ := errors.AsType[*UpstreamError](err); upstream != nil {
-		return (&UpstreamError{Code: upstream.Code}).Error()
+	if err != nil {
+		return append(attrs, slog.String("error", err.Error()))
 	}
-	if network, _ := errors.AsType[*net.OpError](err); network != nil {
-		return network.Error()
-	}
-	for _, known := range []error{context.Canceled, context.DeadlineExceeded, io.ErrUnexpectedEOF, io.EOF} {
-		if errors.Is(err, known) {
-			return known.Error()
-		}
-	}
-	if gaveUp, _ := errors.AsType[*Error](err); gaveUp != nil {
-		err = gaveUp.Last
-	}
-	for errors.Unwrap(err) != nil {
-		err = errors.Unwrap(err)
-	}
-	return fmt.Sprintf("%T", err)
+	return attrs
 }
 
 // logLimits go by logger, because Do and per-call options make a new Option each time.

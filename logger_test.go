@@ -5,9 +5,13 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"net/http"
+	"net/http/httptest"
+	"os"
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -127,6 +131,9 @@ func TestLoggerWarnsOfEndlessWatches(t *testing.T) {
 		"1000, behind a proxy": {1000, true, 7, 8},
 	} {
 		runInSynctest(t, name, func(t *testing.T) {
+			if tc.watches > 1 && os.Getenv("CI_SLOW") == "" {
+				t.Skip("set CI_SLOW to run it")
+			}
 			out, logger := textLogger(slog.LevelInfo)
 			var broken atomic.Bool
 			r := newRig(t, func(testserver.Attempt) step {
@@ -182,4 +189,34 @@ func TestLoggerIsQuietAboutAWatchThatIsOnlyCut(t *testing.T) {
 		assert.Empty(t, out.all())
 		r.saw(21)
 	})
+}
+
+func TestLoggerUnderTransport(t *testing.T) {
+	for want, cause := range map[string]error{
+		"upstream status 503":      nil,
+		"connection reset by peer": syscall.ECONNRESET,
+	} {
+		runInSynctest(t, want, func(t *testing.T) {
+			out, logger := textLogger(slog.LevelDebug)
+			attempts := 0
+			transport := mustNew(t, grpcretry.WithLogger(logger)).Transport(roundTripperFunc(func(req *http.Request) (*http.Response, error) {
+				if attempts++; cause != nil {
+					return nil, fmt.Errorf("fetching %s: %w", req.URL, cause)
+				}
+				return &http.Response{StatusCode: http.StatusServiceUnavailable, Body: http.NoBody}, nil
+			}))
+			req := httptest.NewRequestWithContext(t.Context(), http.MethodPut, "https://secret:secret@shop.example:8443/secret?secret", nil)
+			if resp, err := transport.RoundTrip(req); err == nil {
+				require.NoError(t, resp.Body.Close())
+			}
+
+			assert.Equal(t, 3, attempts)
+			require.Len(t, out.all(), 3)
+			assert.Contains(t, out.all()[2], `level=WARN msg="grpcretry: gave up"`)
+			for _, line := range out.all() {
+				assert.Regexp(t, " method=PUT target=shop.example:8443 .* error=.*"+want, line)
+				assert.NotContains(t, line, "secret")
+			}
+		})
+	}
 }

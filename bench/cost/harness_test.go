@@ -118,6 +118,8 @@ func (bc benchCase) expect(c client.Client, op operation) operation {
 			}
 			return nil
 		}
+	case bc.fault == failedOnce && c.Name == bare.Name:
+		_ = op() // the failure that the others retry
 	case bc.fault == flaky && c.Name == bare.Name: // the baseline makes the same two attempts
 		return func() error {
 			if op() == nil {

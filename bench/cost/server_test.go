@@ -23,9 +23,10 @@ import (
 type fault int
 
 const (
-	healthy  fault = iota
-	terminal       // each with InvalidArgument
-	flaky          // every other with Unavailable, so each serial call is retried once
+	healthy    fault = iota
+	terminal         // each with InvalidArgument
+	flaky            // every other with Unavailable, so each serial call is retried once
+	failedOnce       // only the first, which leaves the client with a budget to keep
 )
 
 var (
@@ -37,7 +38,7 @@ var (
 type server struct {
 	testpb.UnimplementedTestServiceServer
 	fault    fault
-	failed   atomic.Bool  // the latest flaky attempt did
+	failed   atomic.Bool  // the latest flaky attempt did, or the first
 	uploaded atomic.Int64 // messages of client streams
 }
 
@@ -45,7 +46,7 @@ func (s *server) outcome() error {
 	switch {
 	case s.fault == terminal:
 		return errTerminal
-	case s.fault == healthy, s.failed.CompareAndSwap(true, false):
+	case s.fault == healthy, s.fault == failedOnce && s.failed.Load(), s.failed.CompareAndSwap(true, false):
 		return nil
 	}
 	s.failed.Store(true)

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/peer"
 
 	"github.com/grpcretry/grpcretry/bench/internal/client"
 	"github.com/grpcretry/grpcretry/internal/testpb"
@@ -23,8 +24,10 @@ type stubConn struct {
 func (s *server) stub(tb testing.TB, c client.Client) *stubConn {
 	conn := &stubConn{
 		cc: s.dial(tb),
-		invoker: func(context.Context, string, any, any, *grpc.ClientConn, ...grpc.CallOption) error {
-			return s.outcome()
+		invoker: func(_ context.Context, _ string, _, _ any, _ *grpc.ClientConn, opts ...grpc.CallOption) error {
+			err := s.outcome()
+			finish(opts, err)
+			return err
 		},
 		streamer: func(_ context.Context, desc *grpc.StreamDesc, _ *grpc.ClientConn, _ string, _ ...grpc.CallOption) (grpc.ClientStream, error) {
 			return &stubStream{server: s, desc: desc}, nil
@@ -34,6 +37,21 @@ func (s *server) stub(tb testing.TB, c client.Client) *stubConn {
 		conn.unary, conn.stream = c.Interceptors()
 	}
 	return conn
+}
+
+// finish does grpc's part, so that the work which an interceptor leaves to its
+// options is timed too.
+func finish(opts []grpc.CallOption, err error) {
+	for _, opt := range opts {
+		if o, ok := opt.(grpc.PeerCallOption); ok {
+			*o.PeerAddr = peer.Peer{}
+		}
+	}
+	for _, opt := range opts {
+		if o, ok := opt.(grpc.OnFinishCallOption); ok {
+			o.OnFinish(err)
+		}
+	}
 }
 
 func (c *stubConn) Invoke(ctx context.Context, method string, req, reply any, opts ...grpc.CallOption) error {

@@ -29,6 +29,7 @@ func BenchmarkUnary(b *testing.B) {
 	runCases(b, []benchCase{
 		{name: "success", clients: all, work: unary(small)},
 		{name: "success, deadline", clients: all, work: unary(small), deadline: true},
+		{name: "success, after a failure", clients: allNoWait, work: unary(small), fault: failedOnce},
 		{name: "success, parallel", clients: all, work: unary(small), parallel: true},
 		{name: "success, 16 KiB", clients: all, work: unary(medium)},
 		{name: "success, 1 MiB", clients: all, work: unary(large)},

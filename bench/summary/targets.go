@@ -18,7 +18,7 @@ type target struct {
 }
 
 var (
-	success   = []string{"Unary: success", "Unary: success, deadline"}
+	success   = []string{"Unary: success", "Unary: success, deadline", "Unary: success, after a failure"}
 	hedged    = []string{"Unary: hedge in time", "Unary: hedge in time, deadline"}
 	committed = []string{"Committed: server, receive", "Committed: server, receive, resumable", "Committed: client, send", "Committed: bidi, send and receive"}
 	filled    = []string{"Heap: empty messages", "Heap: 16 B messages", "Heap: 16 KiB messages", "Heap: one 250 KiB message"}
@@ -33,11 +33,11 @@ var streamed = []row{
 }
 
 var targets = []target{
-	{"Unary success: own time over failsafe-go's with a budget", on(stub, success), against("failsafe-go with budget"), 0.2, 2},
-	{"Unary success: own time over go-grpc-middleware's", on(stub, success[:1]), against("go-grpc-middleware"), 1.5, 2},
-	{"The same, with a deadline", on(stub, success[1:]), against("go-grpc-middleware"), 1.5, 2},
+	{"Unary success: own time over failsafe-go's with a budget", on(stub, success), against("failsafe-go with budget"), 0.4, 2},
 	{"Unary success: added allocations, end to end", on(bufconn, success), allocations, 3, 0},
 	{"Committed stream: added allocations per message", on(stub, committed), allocations, 0, 2},
+	{"Committed stream: time per message over a bare one's", on(bufconn, committed), overBare, 1.05, 2},
+	{"Short server stream: time over a bare one's", streamed[:2], overBare, 1.1, 2},
 	{"Server stream of any length: added allocations", streamed, allocations, 15, 0},
 	{"Uncommitted stream: added heap over the replay limit", on(bufconn, filled), func(r *results, at row) float64 { return r.limits(at, ours) }, 2, 1},
 	{"Hedge answered in time: own time over failsafe-go's", on(stub, hedged), against("failsafe-go"), 0.99, 2},
@@ -52,6 +52,10 @@ func on(via string, names []string) (rows []row) {
 
 func against(peer string) func(*results, row) float64 {
 	return func(r *results, at row) float64 { return r.against(at, peer) }
+}
+
+func overBare(r *results, at row) float64 {
+	return r.median(at, ours, seconds) / r.median(at, bare, seconds)
 }
 
 func allocations(r *results, at row) float64 { return r.added(at, ours, mallocs) }

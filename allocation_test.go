@@ -60,6 +60,7 @@ func BenchmarkAddedAllocations(b *testing.B) {
 		{"unary at most once", unary(), atMostOnce, 3},
 		{"unary with a call option", unary(noJitter), observer, 3},
 		{"unary with outputs", unary(grpc.Header(new(metadata.MD)), grpc.Peer(new(peer.Peer))), observer, 3},
+		{"unary with many options", unary(grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(1<<20), grpc.MaxCallSendMsgSize(1<<20), grpc.CallContentSubtype("proto")), observer, 3},
 		{"stream of 1", stream(1), observer, 15},
 		{"stream of 100", stream(100), observer, 15},
 		{"resumable stream of 100", stream(100), resume, 20},

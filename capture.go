@@ -3,7 +3,7 @@ package grpcretry
 import (
 	"errors"
 	"net"
-	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
@@ -12,21 +12,19 @@ import (
 // A capture takes what grpc reports about one attempt through call options.
 //
 // A lower interceptor may give those options to no RPC, to several, or to one that
-// outlives the attempt. So what grpc wrote is copied in OnFinish, which runs on the
-// goroutine that wrote it, and the retry logic reads only the copy.
+// outlives the attempt. So what grpc wrote is read in OnFinish, which runs on the
+// goroutine that wrote it.
 type capture struct {
 	header, trailer metadata.MD
 	peer            peer.Peer
 
-	mu     sync.Mutex
-	latest report
+	sent   atomic.Int32              // RPCs that finished after one had been sent
+	failed atomic.Pointer[failedRPC] // the latest
 }
 
-// A report is a capture as of the latest RPC to finish.
-type report struct {
-	finishes        int
+// A failedRPC is a copy of a capture as an RPC's failure left it.
+type failedRPC struct {
 	err             error
-	sent            bool // by any of them
 	header, trailer metadata.MD
 	peer            net.Addr
 }
@@ -35,34 +33,32 @@ type report struct {
 // stream. A nil address would not show that, since some connections have none.
 type unwritten struct{ *net.TCPAddr }
 
-func isWritten(p *peer.Peer) bool { return p.LocalAddr != unwritten{} }
+func isWritten(p *peer.Peer) bool {
+	_, marked := p.LocalAddr.(unwritten)
+	return !marked
+}
 
 // finish is the attempt's OnFinish.
 func (c *capture) finish(err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.latest = report{
-		finishes: c.latest.finishes + 1,
-		err:      err,
-		sent:     c.latest.sent || isWritten(&c.peer),
-		header:   c.header,
-		trailer:  c.trailer,
-		peer:     c.peer.Addr,
+	if isWritten(&c.peer) {
+		c.sent.Add(1)
+	}
+	if err != nil {
+		c.failed.Store(c.copy(err))
 	}
 }
 
-func (c *capture) report() report {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.latest
+func (c *capture) copy(err error) *failedRPC {
+	return &failedRPC{err: err, header: c.header, trailer: c.trailer, peer: c.peer.Addr}
 }
 
 // unsent reports whether the attempt that failed with err never reached a server.
-// An at-most-once call needs proof that the report is about that very failure, and
+// An at-most-once call needs proof that the capture is about that very failure, and
 // not about a side call of a lower interceptor's.
-func (r *report) unsent(err error, p *policy) bool {
-	if r.finishes == 0 || p.AtMostOnce && !errors.Is(err, r.err) {
+func (c *capture) unsent(err error, p *policy) bool {
+	failed, sent := c.failed.Load(), c.sent.Load()
+	if failed == nil || p.AtMostOnce && !errors.Is(err, failed.err) {
 		return false
 	}
-	return !r.sent || r.finishes == 1 && wasExcludedByGoAway(err)
+	return sent == 0 || sent == 1 && wasExcludedByGoAway(err)
 }

@@ -27,6 +27,14 @@ func newConnection(cc *grpc.ClientConn) *connection {
 	return &connection{isReal: cc.CanonicalTarget() != new(grpc.ClientConn).CanonicalTarget()}
 }
 
+// init makes c a gRPC call, which has yet to take up its own settings.
+func (c *call) init(ctx context.Context, p *policy, shared *connection, cc *grpc.ClientConn, method string, opts callOptions) {
+	c.ctx, c.policy, c.method, c.opts, c.target = ctx, p, method, opts, &shared.Target
+	if shared.isReal {
+		c.conn = cc
+	}
+}
+
 func isClosed(cc *grpc.ClientConn) bool {
 	return cc != nil && cc.GetState() == connectivity.Shutdown
 }

@@ -49,7 +49,7 @@ func hedgeBy(h hedging) func(*policy) {
 }
 
 // hedge runs the call's next attempt with its hedges, and returns the one that decides.
-func (u *unaryCall) hedge(first *unaryAttempt, reply any) (*unaryAttempt, *failure) {
+func (u *unaryCall) hedge(first unaryAttempt, reply any) (unaryAttempt, *failure) {
 	if !u.policy.mayRepeat() || message.Reflect(reply) == nil {
 		return first, u.try(u.ctx, first, u.state.Attempts, reply)
 	}
@@ -79,7 +79,7 @@ func (u *unaryCall) hedge(first *unaryAttempt, reply any) (*unaryAttempt, *failu
 
 // An outcome is how one attempt of a race ended.
 type outcome struct {
-	attempt  *unaryAttempt
+	attempt  unaryAttempt
 	failure  *failure
 	reply    proto.Message
 	panicked any
@@ -99,7 +99,7 @@ type race struct {
 	over    sync.WaitGroup
 }
 
-func (u *unaryCall) race(first *unaryAttempt, reply proto.Message, delay time.Duration) (result outcome) {
+func (u *unaryCall) race(first unaryAttempt, reply proto.Message, delay time.Duration) (result outcome) {
 	ctx, cancel := context.WithCancel(u.ctx)
 	defer cancel()
 	r := &race{unaryCall: *u, replyType: reply.ProtoReflect().Type(), delay: delay, ended: make(chan outcome), running: 1}
@@ -121,7 +121,7 @@ func (u *unaryCall) race(first *unaryAttempt, reply proto.Message, delay time.Du
 		if result.panicked != nil {
 			panic(result.panicked)
 		}
-		if result.failure == nil && result.attempt != first {
+		if result.failure == nil && result.attempt.capture != first.capture {
 			message.Move(reply, result.reply)
 		}
 	}()
@@ -182,7 +182,7 @@ func (r *race) startHedge(ctx context.Context) bool {
 
 	r.running++
 	go func() {
-		result := outcome{attempt: new(unaryAttempt), reply: r.replyType.New().Interface()}
+		result := outcome{attempt: newUnaryAttempt(), reply: r.replyType.New().Interface()}
 		defer func() { r.ended <- result }()
 		result.panicked = errPanicked // stands if the goroutine exits, as in a failed test
 		defer catchPanic(func(value any) { result.panicked = value })

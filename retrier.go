@@ -2,7 +2,6 @@ package grpcretry
 
 import (
 	"cmp"
-	"context"
 	"slices"
 	"sync/atomic"
 
@@ -88,12 +87,4 @@ func (r *Retrier) connectionOf(cc *grpc.ClientConn) *connection {
 		return &r.noConn
 	}
 	return connections.Get(cc, newConnection)
-}
-
-// newCall returns a gRPC call that has yet to take up its own settings.
-func (r *Retrier) newCall(ctx context.Context, shared *connection, cc *grpc.ClientConn, method string, opts callOptions) call {
-	if !shared.isReal {
-		cc = nil
-	}
-	return call{ctx: ctx, policy: r.policyFor(method), method: method, opts: opts, target: &shared.Target, conn: cc}
 }

@@ -140,10 +140,10 @@ func TestWhatMakesAHandlerSayDoNotRetry(t *testing.T) {
 		work            func(context.Context, *rig) error
 		handlers, lasts int
 	}{
-		"the downstream said so":      {pushback("-1"), after(), 1, 1},
+		"the downstream said so":       {pushback("-1"), after(), 1, 1},
 		"to a call that never retries": {pushback("-1"), after(grpcretry.Disable()), 1, 1},
-		"an at-most-once call failed": {down, after(atMostOnce), 1, 1},
-		"or succeeded":                {step{}, after(atMostOnce), 1, 1},
+		"an at-most-once call failed":  {down, after(atMostOnce), 1, 1},
+		"or succeeded":                 {step{}, after(atMostOnce), 1, 1},
 		"Do gave up": {step{}, ownFailure(func(ctx context.Context, _ *rig) {
 			_ = grpcretry.Do(ctx, func(context.Context) error { return grpcretry.ErrRateLimited })
 		}), 1, 0},
@@ -152,9 +152,9 @@ func TestWhatMakesAHandlerSayDoNotRetry(t *testing.T) {
 			burst(5, func() error { return calling(last)(ctx) })
 		}), 1, 15},
 
-		"not a failure of its own":   {step{}, after(), 3, 3},
-		"nor a terminal answer":      {fail(codes.NotFound), after(), 3, 3},
-		"nor a call never retried":   {down, after(grpcretry.Disable()), 3, 3},
+		"not a failure of its own": {step{}, after(), 3, 3},
+		"nor a terminal answer":    {fail(codes.NotFound), after(), 3, 3},
+		"nor a call never retried": {down, after(grpcretry.Disable()), 3, 3},
 		"nor a call that it cancels": {down, ownFailure(func(ctx context.Context, last *rig) {
 			ctx, cancel := context.WithCancel(ctx)
 			time.AfterFunc(ms, cancel)
@@ -363,7 +363,9 @@ func TestASuccessGainsNoTrailer(t *testing.T) {
 func BenchmarkServerAllocations(b *testing.B) {
 	unary, stream, inner := grpcretry.UnaryServerInterceptor(), grpcretry.StreamServerInterceptor(), &contextOnly{ctx: b.Context()}
 	for name, call := range map[string]func(){
-		"unary":  func() { _, _ = unary(b.Context(), nil, nil, func(context.Context, any) (any, error) { return nil, nil }) },
+		"unary": func() {
+			_, _ = unary(b.Context(), nil, nil, func(context.Context, any) (any, error) { return nil, nil })
+		},
 		"stream": func() { _ = stream(nil, inner, nil, func(any, grpc.ServerStream) error { return nil }) },
 	} {
 		b.Run(name, func(b *testing.B) {

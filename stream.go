@@ -82,8 +82,8 @@ type rpcProgress struct {
 func (r *Retrier) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 	s := &stream{cc: cc, desc: desc, streamer: streamer, codec: message.CodecOf(opts)}
 	s.changed.L = &s.mu
-	s.call = r.newCall(ctx, r.connectionOf(cc), cc, method, slices.Clone(opts))
 	c := &s.call
+	c.init(ctx, r.policyFor(method), r.connectionOf(cc), cc, method, slices.Clone(opts))
 	if c.needsExtras() {
 		c.use(new(extras))
 	}
@@ -148,7 +148,7 @@ func (s *stream) Trailer() metadata.MD {
 	s.mu.Lock()
 	r, done := s.current, s.done
 	s.mu.Unlock()
-	if !done || r.stream == nil || r.aborted() != nil && !r.finished() {
+	if !done || r.stream == nil || r.aborted() != nil && !r.finished.Load() {
 		return nil
 	}
 	return r.stream.Trailer()

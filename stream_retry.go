@@ -19,6 +19,7 @@ func (s *stream) openLocked(sends replay.Buffer) (err error) {
 
 	opts := c.opts.forAttempt(make([]grpc.CallOption, 0, len(c.opts)+1), p, &r.capture, outputs{peer: p.AtMostOnce}, func(err error) {
 		r.capture.finish(err)
+		r.finished.Store(true)
 		if err != nil {
 			s.inBackground(func() { s.noteFinishLocked(r, err) })
 		}
@@ -133,7 +134,7 @@ func (s *stream) failureLocked(err error) *failure {
 func (s *stream) finishLocked(err error) {
 	r := s.current
 	// RecvMsg can return a cancellation while OnFinish is still on its way.
-	if r.finished() || s.progress.drained && r.aborted() == nil && (err == nil || isStopCode(statusOf(err).Code())) {
+	if r.finished.Load() || s.progress.drained && r.aborted() == nil && (err == nil || isStopCode(statusOf(err).Code())) {
 		s.call.opts.publish(&r.capture)
 	}
 	s.forbidRetryLocked()

@@ -30,6 +30,7 @@ type rpc struct {
 	abortErr atomic.Pointer[error]
 	broken   atomic.Bool // it takes no more messages
 	received atomic.Bool // it has given a response
+	finished atomic.Bool // by grpc, which until then may be writing the trailer
 	sending  atomic.Bool
 	awaiting atomic.Int32
 }
@@ -164,14 +165,10 @@ func (r *rpc) afterReceiving(err error) (got bool, end error) {
 	return false, r.orAborted(err)
 }
 
-// finished reports whether grpc is done with the RPC. Until then, after an abort,
-// it may still be writing the trailer.
-func (r *rpc) finished() bool { return r.capture.report().finishes > 0 }
-
 // describe adds what the server sent to the record of a failed attempt. It asks
 // the stream, since call options may have been shared with another RPC.
 func (r *rpc) describe(a *Attempt) {
-	if r.stream == nil || !r.finished() {
+	if r.stream == nil || !r.finished.Load() {
 		return
 	}
 	a.Header, _ = r.stream.Header()
@@ -183,10 +180,11 @@ func (r *rpc) describe(a *Attempt) {
 
 // unsent reports whether the RPC that failed with err never reached a server.
 func (r *rpc) unsent(err error, p *policy) bool {
-	report := r.capture.report()
-	report.sent = report.sent || r.stream != nil
-	if r.stream == nil && r.aborted() != nil {
-		err = report.err // which the abort caused
+	if r.stream != nil {
+		return wasExcludedByGoAway(err) && r.capture.unsent(err, p)
 	}
-	return report.unsent(err, p)
+	if failed := r.capture.failed.Load(); failed != nil && r.aborted() != nil {
+		err = failed.err // which the abort caused
+	}
+	return r.capture.unsent(err, p)
 }

@@ -18,34 +18,48 @@ type unaryCall struct {
 }
 
 type unaryAttempt struct {
-	capture
-	opts [6]grpc.CallOption // room for the usual ones, which saves an allocation
+	*capture
+	room []grpc.CallOption // for its options
+}
+
+// newUnaryAttempt has room for the options of generated code, in the same allocation.
+func newUnaryAttempt() unaryAttempt {
+	memory := new(struct {
+		capture
+		room [4]grpc.CallOption
+	})
+	return unaryAttempt{&memory.capture, memory.room[:0]}
+}
+
+// firstAttempt makes one allocation whatever the call needs. With OnFinish and grpc's
+// copy of the trailer, that keeps a success to three.
+func (u *unaryCall) firstAttempt() unaryAttempt {
+	if len(u.opts) <= 1 && !u.needsExtras() && !u.policy.AtMostOnce {
+		return newUnaryAttempt()
+	}
+	memory := new(struct {
+		capture
+		room [12]grpc.CallOption
+		extras
+	})
+	u.use(&memory.extras)
+	return unaryAttempt{&memory.capture, memory.room[:0]}
 }
 
 func (r *Retrier) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) (err error) {
 	u := unaryCall{connection: r.connectionOf(cc), cc: cc, req: message.ApartFrom(reply, req), invoker: invoker}
-	u.call = r.newCall(ctx, u.connection, cc, method, opts)
-	var attempt *unaryAttempt
-	if u.needsExtras() {
-		both := new(struct { // one allocation, to stay within three
-			unaryAttempt
-			extras
-		})
-		attempt = &both.unaryAttempt
-		u.use(&both.extras)
-	} else {
-		attempt = new(unaryAttempt)
-	}
+	u.init(ctx, r.policyFor(method), u.connection, cc, method, opts)
+	attempt := u.firstAttempt()
 
 	err = errPanicked // unless the return below replaces it
 	defer func() {
-		u.opts.publish(&attempt.capture)
+		u.opts.publish(attempt.capture)
 		u.opts.finish(err)
 	}()
 	blank, isRetry := message.BlankOf(reply), false
 	return u.run(func() (f *failure) {
 		if isRetry {
-			attempt = new(unaryAttempt)
+			attempt = newUnaryAttempt()
 		}
 		if u.policy.hedging != nil {
 			attempt, f = u.hedge(attempt, reply)
@@ -60,10 +74,10 @@ func (r *Retrier) unary(ctx context.Context, method string, req, reply any, cc *
 }
 
 // try makes one attempt. It only reads u, so hedges can share one.
-func (u *unaryCall) try(ctx context.Context, a *unaryAttempt, number int, reply any) *failure {
+func (u *unaryCall) try(ctx context.Context, a unaryAttempt, number int, reply any) *failure {
 	p := u.policy
 	want := outputs{header: number > 1 || p.classifier != nil, trailer: true, peer: true}
-	opts := u.opts.forAttempt(a.opts[:0], p, &a.capture, want, a.finish)
+	opts := u.opts.forAttempt(a.room, p, a.capture, want, a.finish)
 	// A raw request may be the very buffer that grpc frees after sending it.
 	if u.req != nil && !message.IsProto(u.req) && !p.disabled() {
 		if codec := message.CodecOf(u.opts); codec.Frees() {
@@ -75,22 +89,26 @@ func (u *unaryCall) try(ctx context.Context, a *unaryAttempt, number int, reply 
 	result := u.invoker(ctx, u.method, u.req, reply, u.cc, opts...)
 	timedOut, err := timeout.stop(result)
 
-	report := a.report()
-	if report.sent { // and not, say, answered from a cache
+	sent := a.sent.Load() > 0 // and not, say, answered from a cache
+	if sent {
 		u.target.Reached()
-		if err == nil {
-			u.target.Served(u.method, u.started)
-		}
 	}
 	if err == nil {
+		if sent {
+			u.target.Served(u.method, u.started)
+		}
 		return nil
 	}
-	if u.conn == nil { // a test's stub invoker fills these in without OnFinish
-		report.header, report.trailer = a.header, a.trailer
+
+	f := &failure{Attempt: Attempt{Method: u.method, Number: number, Err: replaceFalseEOF(err)}, timedOut: timedOut}
+	f.Unsent = a.unsent(result, p)
+	rpc := a.failed.Load()
+	if rpc == nil && (sent || u.conn == nil) { // the failure is a lower interceptor's, or a stub's
+		rpc = a.copy(err)
 	}
-	f := &failure{timedOut: timedOut}
-	f.Attempt = Attempt{Method: u.method, Number: number, Err: replaceFalseEOF(err), Header: report.header, Trailer: report.trailer, Peer: report.peer}
-	f.Unsent = report.unsent(result, p)
+	if rpc != nil {
+		f.Header, f.Trailer, f.Peer = rpc.header, rpc.trailer, rpc.peer
+	}
 	return f
 }
 

@@ -21,16 +21,13 @@ type httpCall struct {
 	req  *http.Request // the caller's, which is only read
 	body roundtrip.RequestBody
 
-	resp   *http.Response // of the latest attempt, kept until another starts
-	failed *failure       // nil if the latest attempt succeeded
+	// Of the latest attempt.
+	trace  *roundtrip.Trace // nil if it needed none
+	resp   *http.Response   // kept until another attempt starts
+	failed *failure         // nil if it succeeded
 
 	cancelCall context.CancelFunc // taken from call.end, since the timeout covers the body
 	leaveHost  func()             // set once a dial has failed
-}
-
-type httpAttempt struct {
-	req   http.Request
-	trace roundtrip.Trace
 }
 
 var errNoResponse = errors.New("grpcretry: the base RoundTripper returned neither a response nor an error")
@@ -45,13 +42,12 @@ func (h *httpCall) try() *failure {
 	}
 	h.discardResponse()
 
-	a := new(httpAttempt)
-	timedOut, err := h.send(a, body)
+	timedOut, err := h.send(body)
 	switch {
 	case err != nil:
-		h.failed = h.failureOfError(a, err, timedOut)
+		h.failed = h.failureOfError(err, timedOut)
 	case h.resp.StatusCode >= http.StatusBadRequest:
-		h.failed = h.failureOfStatus(a)
+		h.failed = h.failureOfStatus()
 	default:
 		h.failed = nil
 	}
@@ -59,16 +55,20 @@ func (h *httpCall) try() *failure {
 }
 
 // send sets h.resp, or returns an error that is safe to log.
-func (h *httpCall) send(a *httpAttempt, body io.ReadCloser) (timedOut bool, err error) {
+func (h *httpCall) send(body io.ReadCloser) (timedOut bool, err error) {
 	ctx, timeout := timeAttempt(h.ctx, h.policy.attemptTimeout)
-	a.req = *h.req.WithContext(a.trace.Start(ctx, h.host, h.started))
-	a.req.Body = body
+	req := h.req
+	if h.needsTrace() {
+		h.trace = new(roundtrip.Trace)
+		req = req.WithContext(h.trace.Start(ctx, h.host, h.started))
+		req.Body = body
+	}
 
 	var resp *http.Response
 	if h.policy.AtMostOnce {
-		resp, err = roundtrip.SendOnce(h.base, &a.req) //nolint:bodyclose // It is kept in h.resp.
+		resp, err = roundtrip.SendOnce(h.base, req) //nolint:bodyclose // It is kept in h.resp.
 	} else {
-		resp, err = h.base.RoundTrip(&a.req) //nolint:bodyclose // It is kept in h.resp.
+		resp, err = h.base.RoundTrip(req) //nolint:bodyclose // It is kept in h.resp.
 	}
 	switch {
 	case err != nil:
@@ -86,7 +86,7 @@ func (h *httpCall) send(a *httpAttempt, body io.ReadCloser) (timedOut bool, err 
 	}
 	h.resp = resp
 
-	if draining := resp.Close && a.trace.Reused(); !draining {
+	if draining := resp.Close && h.trace.Reused(); !draining {
 		h.host.Connected(h.started)
 	}
 	if resp.StatusCode < http.StatusInternalServerError && resp.StatusCode != http.StatusTooManyRequests {
@@ -95,12 +95,25 @@ func (h *httpCall) send(a *httpAttempt, body io.ReadCloser) (timedOut bool, err 
 	return false, nil
 }
 
-func (h *httpCall) failureOfError(a *httpAttempt, err error, timedOut bool) *failure {
-	dialFailed := a.trace.NeverConnected()
+// needsTrace is false if the caller's request can go as it is. A trace and the
+// copy that carries it would be most of the cost of a success.
+func (h *httpCall) needsTrace() bool {
+	p := h.policy
+	wantsPeer := len(p.observers) > 0 || p.classifier != nil
+	return h.failed != nil || !h.isFreeToRepeat() || h.host.IsDown() || wantsPeer || p.callTimeout > 0 || p.attemptTimeout > 0
+}
+
+// isFreeToRepeat reports whether a retry needs no proof that the request was unsent.
+func (h *httpCall) isFreeToRepeat() bool {
+	return !h.policy.AtMostOnce && roundtrip.IsIdempotent(h.httpMethod, h.req.Header) && h.body.IsReplayable()
+}
+
+func (h *httpCall) failureOfError(err error, timedOut bool) *failure {
+	dialFailed := h.trace.NeverConnected() || h.isFreeToRepeat() && roundtrip.IsDialError(err)
 	f := &failure{Attempt: Attempt{Err: err}, timedOut: timedOut}
 	f.Unsent = dialFailed || roundtrip.WasExcludedByGoAway(err)
 	f.Unrepeatable = !roundtrip.IsIdempotent(h.httpMethod, h.req.Header)
-	if h.complete(f, a); f.Retryable && dialFailed {
+	if h.complete(f); f.Retryable && dialFailed {
 		if h.leaveHost == nil {
 			h.leaveHost = h.host.Join()
 		}
@@ -109,7 +122,7 @@ func (h *httpCall) failureOfError(a *httpAttempt, err error, timedOut bool) *fai
 	return f
 }
 
-func (h *httpCall) failureOfStatus(a *httpAttempt) *failure {
+func (h *httpCall) failureOfStatus() *failure {
 	resp, code := h.resp, h.resp.StatusCode
 	delay, hasDelay := roundtrip.RetryAfter(resp.Header)
 	f := &failure{Attempt: Attempt{Err: &UpstreamError{Code: code, RetryAfter: delay}}}
@@ -121,7 +134,7 @@ func (h *httpCall) failureOfStatus(a *httpAttempt) *failure {
 			f.Header.Append(name, values...)
 		}
 	}
-	h.complete(f, a)
+	h.complete(f)
 	f.Header = nil // not for observers: it may hold cookies and URLs
 
 	if f.Retryable && !hasDelay && (code == http.StatusBadGateway || code == http.StatusServiceUnavailable) {
@@ -131,8 +144,8 @@ func (h *httpCall) failureOfStatus(a *httpAttempt) *failure {
 }
 
 // complete fills in what errors and statuses have in common, and has f classified.
-func (h *httpCall) complete(f *failure, a *httpAttempt) {
-	f.Method, f.Number, f.Peer = h.httpMethod, h.state.Attempts, a.trace.Peer()
+func (h *httpCall) complete(f *failure) {
+	f.Method, f.Number, f.Peer = h.httpMethod, h.state.Attempts, h.trace.Peer()
 	// That a write may have run is the more useful reason, where both hold.
 	maybeSent := (f.Unrepeatable || h.policy.AtMostOnce) && !f.Unsent
 	f.Committed = !maybeSent && !h.body.TakeBack(f.Unsent)

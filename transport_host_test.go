@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -41,6 +42,12 @@ func TestTransportWaitsForAHostThatHasWorked(t *testing.T) {
 			assert.Equal(t, 1, all[len(all)-1].Attempts)
 		})
 	}
+	runInSynctest(t, "a read, which spends no attempt either", func(t *testing.T) {
+		s := newWorkingSite(t, false, nil, grpcretry.WithMaxAttempts(1))
+		s.stopFor(250 * ms)
+		assert.Equal(t, gotOK, s.get())
+		s.sawAt(0, 300*ms)
+	})
 	runInSynctest(t, "a crowd dials as one, and returns over time", func(t *testing.T) {
 		s := newWorkingSite(t, false, nil)
 		s.stopFor(1500 * ms)
@@ -79,6 +86,18 @@ func TestTransportWaitsForAHostThatHasWorked(t *testing.T) {
 		assert.Equal(t, gotOK, s.get())
 		s.stopFor(3 * time.Second)
 		assert.Equal(t, gotOK, s.get())
+		s.saw(3)
+	})
+	runInSynctest(t, "an answer on a draining connection starts no new window", func(t *testing.T) {
+		slow := func(http.ResponseWriter, *http.Request) { time.Sleep(50 * ms) }
+		s := newWorkingSite(t, false, play(slow, reply(200, "ok", "Connection", "close")))
+		s.base.DialContext = func(context.Context, string, string) (net.Conn, error) { return nil, syscall.ECONNREFUSED }
+		go s.get() // takes the one connection
+		synctest.Wait()
+		assert.Equal(t, gotOK, s.post())
+		time.Sleep(3 * time.Second)
+		assertReason(t, s.post().err, grpcretry.ErrMaxAttempts, 3)
+		assert.Equal(t, 7300*ms, time.Since(s.start))
 		s.saw(3)
 	})
 	runInSynctest(t, "a hanging dial counts towards the window", func(t *testing.T) {

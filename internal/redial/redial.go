@@ -37,6 +37,9 @@ type Host struct {
 // NewHost returns a host that has never been reached.
 func NewHost(name string) *Host { return &Host{Name: name, turn: make(chan struct{}, 1)} }
 
+// IsDown reports whether the latest news of the host is a failed dial.
+func (h *Host) IsDown() bool { return h.down.Load() }
+
 // Connected records that the host took a connection from, or answered, an attempt
 // begun at started. That ends its outage, unless the attempt is older.
 func (h *Host) Connected(started time.Time) {

@@ -42,6 +42,13 @@ func (e *Error) Unwrap() []error {
 
 func isLost(err error) bool { return lost.Connection(&url.Error{Err: err}) }
 
+// IsDialError reports whether err ends in a failed dial. That is no proof that the
+// request was unsent: the dial may have been for net/http's own retry.
+func IsDialError(err error) bool {
+	op, _ := errors.AsType[*net.OpError](err)
+	return op != nil && (op.Op == "dial" || op.Op == "proxyconnect")
+}
+
 func describe(err error) string {
 	for _, known := range []error{context.Canceled, errNoAnswer} {
 		if errors.Is(err, known) {

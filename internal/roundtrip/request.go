@@ -18,15 +18,17 @@ type RequestBody struct {
 // BodyOf takes charge of req.Body.
 func BodyOf(req *http.Request) RequestBody { return RequestBody{req: req} }
 
+// IsReplayable reports whether the body, if any, can be sent more than once.
+func (b *RequestBody) IsReplayable() bool { return !hasBody(b.req) || b.req.GetBody != nil }
+
 // Next returns the body for an attempt. After the first, it needs [RequestBody.TakeBack].
 func (b *RequestBody) Next() (io.ReadCloser, error) {
 	isRetry := b.taken
 	switch b.taken = true; {
-	case !hasBody(b.req):
-	case b.req.GetBody == nil:
+	case !b.IsReplayable():
 		b.loan = &loan{body: b.req.Body}
 		return b.loan, nil
-	case isRetry:
+	case isRetry && hasBody(b.req):
 		return b.req.GetBody()
 	}
 	return b.req.Body, nil

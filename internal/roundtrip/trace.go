@@ -11,7 +11,7 @@ import (
 // A Host hears of a new connection as soon as it is made, since the answer may be slow.
 type Host interface{ Connected(started time.Time) }
 
-// Trace follows one attempt through net/http.
+// Trace follows one attempt through net/http. A nil Trace knows nothing.
 type Trace struct {
 	hooks httptrace.ClientTrace
 
@@ -43,6 +43,9 @@ func (t *Trace) Start(ctx context.Context, host Host, started time.Time) context
 // proves that nothing was written. The silence of a RoundTripper that does not trace
 // proves nothing. Nor does that of WroteHeaders, which may come after RoundTrip returns.
 func (t *Trace) NeverConnected() bool {
+	if t == nil {
+		return false
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.wantedConn && !t.gotConn
@@ -50,6 +53,9 @@ func (t *Trace) NeverConnected() bool {
 
 // Reused reports whether the attempt's connection had carried an earlier request.
 func (t *Trace) Reused() bool {
+	if t == nil {
+		return false
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.reused
@@ -57,6 +63,9 @@ func (t *Trace) Reused() bool {
 
 // Peer returns the other end of the attempt's connection, or nil.
 func (t *Trace) Peer() net.Addr {
+	if t == nil {
+		return nil
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.conn == nil {

@@ -35,11 +35,11 @@ type Scenario struct {
 // Refused is the Status of a gateway that takes no connections.
 const Refused = 0
 
-// Away is a server that stops for d, with calls measured from one time to another.
+// Away is a server that stops for d, with calls measured until to.
 // d must cover the 140 ms of scenario.Blip, which is healthy otherwise.
-func Away(name string, status int, d, from, to time.Duration) Scenario {
+func Away(name string, status int, d, to time.Duration) Scenario {
 	s := scenario.Blip
-	s.Name, s.From, s.To = name, from, to
+	s.Name, s.To = name, to
 	return Scenario{s, status, d}
 }
 

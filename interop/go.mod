@@ -3,6 +3,7 @@ module github.com/grpcretry/grpcretry/interop
 go 1.26.0
 
 require (
+	connectrpc.com/connect v1.21.1
 	github.com/go-sql-driver/mysql v1.11.0
 	github.com/jackc/pgx/v5 v5.14.1
 	github.com/lib/pq v1.12.3

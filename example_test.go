@@ -2,12 +2,14 @@ package grpcretry_test
 
 import (
 	"context"
+	"database/sql"
+	"database/sql/driver"
 	"errors"
 	"fmt"
 	"log"
 	"net/http"
 	"net/http/httptest"
-	"strconv"
+	"syscall"
 	"time"
 
 	"google.golang.org/grpc"
@@ -53,37 +55,52 @@ func ExampleError() {
 	// Output: Unavailable 2 attempt limit reached
 }
 
-func ExampleDo() {
+func ExampleRetrier_Transport() {
 	answers := make(chan int, 3)
 	answers <- http.StatusServiceUnavailable
 	answers <- http.StatusTooManyRequests
 	answers <- http.StatusOK
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(<-answers) }))
 	defer server.Close()
-	ctx, url := context.Background(), server.URL
 
-	err := grpcretry.Do(ctx, func(ctx context.Context) error {
-		req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
-		if err != nil {
-			return err
-		}
-		resp, err := http.DefaultClient.Do(req)
-		if err != nil {
-			return err
-		}
-		fmt.Println(resp.Status)
-		if err := resp.Body.Close(); err != nil || resp.StatusCode == http.StatusOK {
-			return err
-		}
-		seconds, _ := strconv.Atoi(resp.Header.Get("Retry-After"))
-		return &grpcretry.UpstreamError{Code: resp.StatusCode, RetryAfter: time.Duration(seconds) * time.Second}
+	retrier, err := grpcretry.New()
+	if err != nil {
+		panic(err)
+	}
+	client := &http.Client{Transport: retrier.Transport(nil)}
+
+	resp, err := client.Get(server.URL)
+	if err != nil {
+		panic(err)
+	}
+	defer resp.Body.Close() //nolint:errcheck // Nothing was written to it.
+	fmt.Println(resp.Status)
+	// Output: 200 OK
+}
+
+// A restartingDB stands in for an *sql.DB whose server drops the first connection.
+type restartingDB struct{ statements int }
+
+func (db *restartingDB) ExecContext(context.Context, string, ...any) (sql.Result, error) {
+	if db.statements++; db.statements == 1 {
+		return nil, syscall.ECONNRESET
+	}
+	return driver.RowsAffected(1), nil
+}
+
+func ExampleRetrier_Do() {
+	ctx, db, id := context.Background(), new(restartingDB), 7
+	retrier, err := grpcretry.New()
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	err = retrier.Do(ctx, func(ctx context.Context) error {
+		_, err := db.ExecContext(ctx, "INSERT INTO orders (id) VALUES ($1) ON CONFLICT DO NOTHING", id)
+		return err
 	})
-	fmt.Println(err)
-	// Output:
-	// 503 Service Unavailable
-	// 429 Too Many Requests
-	// 200 OK
-	// <nil>
+	fmt.Println(db.statements, err)
+	// Output: 2 <nil>
 }
 
 func ExampleWithResume() {

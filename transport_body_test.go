@@ -79,7 +79,7 @@ func TestTransportClosesEachBodyOnceAndLeavesTheRequestAlone(t *testing.T) {
 		"refused for good":     {down: time.Hour},
 		"expired beforehand":   {deadline: -1},
 		"expired in the wait":  {down: time.Hour, deadline: time.Second, opts: options{grpcretry.WithStartupWait(time.Minute)}},
-		"expired in a request": {script: play(neverAnswer), deadline: time.Second, requests: [2]int{1, 1}},
+		"expired in a request": {script: play(keepSilent), deadline: time.Second, requests: [2]int{1, 1}},
 	} {
 		for i, kind := range []string{", no GetBody", ", GetBody"} {
 			eachHTTPVersion(t, name+kind, func(t *testing.T, http2 bool) {

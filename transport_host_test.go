@@ -93,11 +93,11 @@ func TestTransportWaitsForAHostThatHasWorked(t *testing.T) {
 		s := newWorkingSite(t, false, play(slow, reply(200, "ok", "Connection", "close")))
 		s.base.DialContext = func(context.Context, string, string) (net.Conn, error) { return nil, syscall.ECONNREFUSED }
 		go s.get() // takes the one connection
-		synctest.Wait()
+		time.Sleep(ms)
 		assert.Equal(t, gotOK, s.post())
 		time.Sleep(3 * time.Second)
 		assertReason(t, s.post().err, grpcretry.ErrMaxAttempts, 3)
-		assert.Equal(t, 7300*ms, time.Since(s.start))
+		assert.Equal(t, 7301*ms, time.Since(s.start))
 		s.saw(3)
 	})
 	runInSynctest(t, "a hanging dial counts towards the window", func(t *testing.T) {

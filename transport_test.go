@@ -24,6 +24,12 @@ import (
 
 func hangUp(_ http.ResponseWriter, req *http.Request) { _ = httpscenario.ConnOf(req).Close() }
 
+// keepSilent must not just return, or its empty 200 could race the client's leaving.
+func keepSilent(w http.ResponseWriter, req *http.Request) {
+	<-req.Context().Done()
+	abortResponse(w, req)
+}
+
 // writeFrame sends an HTTP/2 frame that a handler has no way to ask for.
 func writeFrame(frame ...byte) http.HandlerFunc {
 	return func(_ http.ResponseWriter, req *http.Request) {
@@ -166,7 +172,7 @@ func TestTransportRetriesAWriteOnlyOnProofThatItWasUnsent(t *testing.T) {
 		var s *siteRig
 		s = newSite(t, false, play(reply200, func(_ http.ResponseWriter, req *http.Request) {
 			go s.Stop()
-			<-req.Context().Done()
+			keepSilent(nil, req)
 		}))
 		s.get()
 		req := newRequest(t.Context(), "POST", strings.NewReader("order"))
@@ -208,7 +214,7 @@ func TestTransportObeysRetryAfter(t *testing.T) {
 
 func TestTransportStopsWithItsCaller(t *testing.T) {
 	errLeft := errors.New("the user left")
-	for name, fault := range map[string]http.HandlerFunc{"in an attempt": neverAnswer, "in a wait": reply500} {
+	for name, fault := range map[string]http.HandlerFunc{"in an attempt": keepSilent, "in a wait": reply500} {
 		eachHTTPVersion(t, name, func(t *testing.T, http2 bool) {
 			s := newSite(t, http2, play(fault))
 			ctx, cancel := context.WithCancelCause(t.Context())
@@ -243,7 +249,7 @@ func TestTransportTimeoutsShowAsTimeouts(t *testing.T) {
 		"response header": {prepare: func(s *siteRig) { s.base.ResponseHeaderTimeout = time.Second }, requests: 3},
 	} {
 		eachHTTPVersion(t, name, func(t *testing.T, http2 bool) {
-			s := newSite(t, http2, play(reply(500, "", "Connection", "close"), neverAnswer, neverAnswer), c.opts...)
+			s := newSite(t, http2, play(reply(500, "", "Connection", "close"), keepSilent, keepSilent), c.opts...)
 			if c.prepare != nil {
 				c.prepare(s)
 			}

@@ -49,6 +49,11 @@ func (a *attempt) done(info balancer.DoneInfo) {
 	if !info.BytesSent {
 		return
 	}
+	if info.Err == nil && !a.method.sendsOnce && hadNoHeaders(info) {
+		// grpc reports no error for a stream whose failure SendMsg was the first to meet.
+		r.strike(a, fault{symptom: failing}, now, a.call)
+		return
+	}
 	st := status.Convert(info.Err)
 	switch code := st.Code(); code {
 	case codes.Canceled, codes.DeadlineExceeded:
@@ -78,6 +83,11 @@ func (a *attempt) done(info balancer.DoneInfo) {
 			r.succeed(now, a.call)
 		}
 	}
+}
+
+// hadNoHeaders relies on content-type being a trailer only if there were no headers.
+func hadNoHeaders(info balancer.DoneInfo) bool {
+	return !info.BytesReceived || info.Trailer["content-type"] != nil
 }
 
 // waitedInVain reports whether an attempt that its caller gave up had had time enough.

@@ -19,7 +19,9 @@ const (
 
 // A method is what a connection knows of one gRPC method, over all replicas.
 type method struct {
-	streams bool // as far as the linked protos tell
+	// As far as the linked protos tell:
+	streams   bool // in either direction
+	sendsOnce bool // the client does not stream
 
 	// Each method has its own rotation. With a shared one, a loop over three
 	// methods would send the slow one to the same of three replicas every time.
@@ -31,7 +33,10 @@ func newMethod(name string) *method {
 	fullName := strings.ReplaceAll(strings.TrimPrefix(name, "/"), "/", ".")
 	found, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(fullName))
 	desc, ok := found.(protoreflect.MethodDescriptor)
-	m := &method{streams: ok && (desc.IsStreamingClient() || desc.IsStreamingServer())}
+	m := new(method)
+	if ok {
+		m.streams, m.sendsOnce = desc.IsStreamingClient() || desc.IsStreamingServer(), !desc.IsStreamingClient()
+	}
 	m.turn.Store(uint64(rand.Uint32())) // so that a fleet does not move in step
 	return m
 }

@@ -65,6 +65,24 @@ func TestASickReplicaIsAvoidedProbedAndTakenBack(t *testing.T) {
 	}
 }
 
+func TestAFailureThatSendMeetsIsNoSuccess(t *testing.T) {
+	runInSynctest(t, "uploads", func(t *testing.T) {
+		s := serve(t, 3, sickBetween(0, time.Hour, replicas.Fail))
+		failed, counts := s.load(30, 3*time.Second, func(ctx context.Context, _ int) error {
+			stream, err := s.ClientStream(ctx)
+			if err != nil {
+				return err
+			}
+			time.Sleep(10 * time.Millisecond)
+			_ = stream.Send(&testpb.Request{}) // CloseAndRecv has the reason
+			_, err = stream.CloseAndRecv()
+			return err
+		})
+		assert.Equal(t, counts[0], failed)
+		assert.Less(t, failed, 10)
+	})
+}
+
 func TestObserversHearOfChanges(t *testing.T) {
 	runInSynctest(t, "a hang", func(t *testing.T) {
 		events := make(chan string, 10)

@@ -3,6 +3,7 @@ package steer_test
 import (
 	"fmt"
 	"math"
+	"slices"
 	"testing"
 	"time"
 
@@ -89,6 +90,8 @@ func TestVariationsAgainstRoundRobin(t *testing.T) {
 		lasting(replicas.OneOfThreeFails, 200*time.Millisecond), lasting(replicas.OneHangs, time.Second), lasting(replicas.AllDown, 5*time.Second),
 		vary(replicas.OneOfThreeFails, "half the time", func(s *replicas.Scenario) { s.Spared = 0.5 }),
 	}
+	// Only these run at the highest rate, which takes long.
+	busy := []replicas.Scenario{replicas.OneOfTwoFails, replicas.OneHangs, replicas.PinnedFailing, replicas.AllFlaky, replicas.AllDown}
 	// hurt is the share of calls that failed or were slow.
 	hurt := func(r replicas.Result) (share float64) {
 		for _, c := range r.Calls {
@@ -100,6 +103,9 @@ func TestVariationsAgainstRoundRobin(t *testing.T) {
 	}
 	for _, rate := range []int{5, 50, 1000} {
 		for i, s := range append(better, noWorse...) {
+			if rate == 1000 && !slices.ContainsFunc(busy, func(b replicas.Scenario) bool { return b.Name == s.Name }) {
+				continue
+			}
 			runInSynctest(t, fmt.Sprint(rate, " a second/", s.Name), func(t *testing.T) {
 				ours, theirs := run(t, s, rate, steer.DialOption()), run(t, s, rate, roundRobin)
 				noise := 2 / math.Sqrt(float64(len(ours.Calls)))

@@ -62,7 +62,7 @@ func (n *network) connect(opts []grpc.DialOption) (*grpc.ClientConn, error) {
 		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithContextDialer(n.dial))...)
 }
 
-func (n *network) dial(ctx context.Context, _ string) (net.Conn, error) {
+func (n *network) dial(ctx context.Context, address string) (net.Conn, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.server == nil {
@@ -71,6 +71,9 @@ func (n *network) dial(ctx context.Context, _ string) (net.Conn, error) {
 	socket, err := new(net.Dialer).DialContext(ctx, "tcp", n.addr.String())
 	if err == nil {
 		n.sockets = append(n.sockets, socket.(*net.TCPConn))
+		if address == sickly {
+			n.service.ward.admit(socket)
+		}
 	}
 	return socket, err
 }

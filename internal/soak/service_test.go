@@ -60,6 +60,7 @@ func (l *ledger) expect(m message, call, id int64) {
 type service struct {
 	testpb.UnimplementedTestServiceServer
 	book *ledger
+	ward *ward
 }
 
 // A run is one attempt at the server.
@@ -81,6 +82,9 @@ func (s *service) begin(ctx context.Context) (*run, error) {
 		if err := testserver.Sleep(ctx, rand.N(time.Second)); err != nil {
 			return nil, err
 		}
+	}
+	if err := s.ward.check(ctx); err != nil {
+		return nil, err
 	}
 	// A failure here has no headers, and any later one has.
 	if err := r.mishap(10); err != nil {

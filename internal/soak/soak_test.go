@@ -27,28 +27,31 @@ var duration = flag.Duration("soak", time.Minute, "how long to start calls for")
 
 const (
 	callers     = 1000
-	connections = 8
+	connections = 8 // the second half use the steer balancer
 	warmUp      = 10 * time.Second
 	// patience is how long the last calls, and then their goroutines, have to end.
 	patience = 45 * time.Second
 
-	// goroutinesPerConnection covers grpc's own, on both sides.
-	goroutinesPerConnection = 10
+	// goroutinesPerSocket covers grpc's own, on both sides.
+	goroutinesPerSocket = 10
 	// heapSlack covers what the runtime keeps after a higher peak of goroutines.
 	heapSlack = 2 << 20
 )
 
 func TestSoak(t *testing.T) {
 	book := newLedger()
+	countReplacements(book)
 	cold := measure()
 	// The runtime never frees a goroutine's record, and grpc and protobuf build
 	// tables on first use, so the heap's starting level is taken after a short run.
 	// It has no cuts, which could release a call that hangs.
-	soak(t, book, warmUp, false)
+	soak(t, book, callers, warmUp, false)
 	start := settle(t, cold.goroutines)
 	book.resetCounts()
 
-	open := soak(t, book, *duration, true)
+	// The balancer judges by round trips in a row, and a full load makes them too slow for it to act on much.
+	soak(t, book, callers/10, sicknessGap+sickFor+time.Second, true)
+	open := soak(t, book, callers, *duration, true)
 	end := settle(t, cold.goroutines)
 
 	t.Logf("\n%s", book.summary())
@@ -67,6 +70,7 @@ func mustHappen() []string {
 		"fault: cut", "fault: restart",
 		"event: retry after backoff", "event: retry after pushback", "event: retry after reconnect",
 		"event: resume after backoff", "event: hedge after none",
+		"event: avoid after none", "event: restore after none", "steer: replacement",
 		"reason: " + grpcretry.ErrMaybeSent.Error(), "reason: " + grpcretry.ErrCommitted.Error(),
 	}
 	for _, k := range kinds {
@@ -79,9 +83,10 @@ func mustHappen() []string {
 
 // soak runs the callers for d. It returns the level once they have ended but
 // the connections are open, since closing those would hide what they leak.
-func soak(t *testing.T, book *ledger, d time.Duration, disrupted bool) level {
-	idle := runtime.NumGoroutine() + connections*goroutinesPerConnection
-	server := &network{service: &service{book: book}}
+func soak(t *testing.T, book *ledger, callers int, d time.Duration, disrupted bool) level {
+	// Two connections have several sockets.
+	idle := runtime.NumGoroutine() + (connections+2*(mostSockets-1))*goroutinesPerSocket
+	server := &network{service: &service{book: book, ward: &ward{sickly: map[string]bool{}}}}
 	require.NoError(t, server.start())
 	defer server.stop()
 
@@ -94,7 +99,15 @@ func soak(t *testing.T, book *ledger, d time.Duration, disrupted bool) level {
 
 	var all sync.WaitGroup
 	for i := range connections {
-		conn, err := server.connect(setUp(i))
+		opts := setUp(i)
+		if i >= connections/2 {
+			balancer, churn := steered(i >= connections-2)
+			opts = append(opts, balancer...)
+			if disrupted {
+				all.Go(func() { churn(running) })
+			}
+		}
+		conn, err := server.connect(opts)
 		require.NoError(t, err)
 		defer func() { assert.NoError(t, conn.Close()) }()
 		for range callers / connections {
@@ -107,6 +120,7 @@ func soak(t *testing.T, book *ledger, d time.Duration, disrupted bool) level {
 	}
 	if disrupted {
 		all.Go(func() { assert.NoError(t, server.disrupt(running, book)) })
+		all.Go(func() { server.service.ward.sicken(running) })
 	}
 
 	ended := make(chan struct{})

@@ -36,6 +36,7 @@ var scenes = []scene{
 	{"With the server interceptor, they do not", testserver.Always(down), chain(grpc.ChainStreamInterceptor(grpcretry.StreamServerInterceptor()))},
 	{"A stream breaks every three messages and is resumed", testserver.Always(breaks), resume},
 	{"A stalled call is hedged", testserver.Steps(stalls), call(grpcretry.WithHedging(50 * time.Millisecond))},
+	{"One replica of three fails, and the balancer steers around it", testserver.Steps(down, down, down, down, down), sickReplica},
 }
 
 func call(opts ...grpc.CallOption) func(context.Context, *stage) (string, error) {

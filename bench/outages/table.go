@@ -1,68 +1,53 @@
-// Package outages compares what callers and servers suffer under each client. Its
-// entry point is TestReport, since virtual time needs a *testing.T.
 package outages
 
 import (
 	"fmt"
-	"strconv"
 	"strings"
-	"time"
 
-	"github.com/grpcretry/grpcretry/bench/internal/client"
 	"github.com/grpcretry/grpcretry/bench/internal/markdown"
-	"github.com/grpcretry/grpcretry/internal/scenario"
 )
 
-// A run is one client in one scenario, by their names.
-type run struct{ client, scenario string }
-
-type results map[run]scenario.Result
-
-// A figure is one thing to read from a run.
-type figure struct {
-	name string
-	of   func(scenario.Result) string
+// A reading is one figure of one set-up in one trial.
+type reading struct {
+	setup, trial string
+	clients      int
+	figure       string
 }
 
-var (
-	failedCalls = figure{"failed", func(r scenario.Result) string {
-		count, _ := r.Failed()
-		return strconv.Itoa(count)
-	}}
-	failedShare = figure{"failed", func(r scenario.Result) string {
-		_, share := r.Failed()
-		return percent(share)
-	}}
-	extraLoad = figure{"extra load", func(r scenario.Result) string { return percent(r.ExtraLoad()) }}
-	p99       = figure{"p99", func(r scenario.Result) string {
-		return fmt.Sprintf("%d ms", r.P99().Round(time.Millisecond).Milliseconds())
-	}}
-)
+func readingOf(setup string, t trial, f figure) reading {
+	return reading{setup, t.name, t.clients, f.name}
+}
 
-func percent(share float64) string { return fmt.Sprintf("%.1f%%", 100*share) }
+type results map[reading]float64
 
 type column struct {
-	scenario scenario.Scenario
-	figures  []figure
+	trial   trial
+	figures []figure
 }
 
-// A table has a row for each client.
+func columnOf(t trial, figures ...figure) column { return column{t, figures} }
+
+// A table has a row for each set-up, and plays each in every column's trial.
 type table struct {
 	heading, legend string
-	clients         []client.Client
+	setups          []setup
 	columns         []column
 }
 
 func (t table) markdown(all results) string {
 	header := []string{"Client"}
 	for _, col := range t.columns {
-		header = append(header, col.scenario.Name+": "+col.join(func(f figure) string { return f.name }))
+		name := col.trial.name
+		if col.trial.clients > 1 {
+			name += fmt.Sprintf(", %d clients", col.trial.clients)
+		}
+		header = append(header, name+": "+col.join(func(f figure) string { return f.name }))
 	}
 	rows := [][]string{header}
-	for _, c := range t.clients {
-		row := []string{c.Name}
+	for _, s := range t.setups {
+		row := []string{s.Name}
 		for _, col := range t.columns {
-			row = append(row, col.join(func(f figure) string { return f.of(all[run{c.Name, col.scenario.Name}]) }))
+			row = append(row, col.join(func(f figure) string { return f.format(all[readingOf(s.Name, col.trial, f)]) }))
 		}
 		rows = append(rows, row)
 	}

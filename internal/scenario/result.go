@@ -13,7 +13,7 @@ type Call struct {
 
 // Result is the record of a whole run.
 type Result struct {
-	Scenario
+	From, To time.Duration // as in [Scenario]
 	Calls    []Call
 	Arrivals []time.Duration // of attempts, at the last server or its proxy
 }
@@ -56,12 +56,15 @@ func (r Result) PeakLoad() float64 {
 	return float64(slices.Max(counts)) / (float64(len(r.Since(0).measured())) * slot.Seconds() / r.To.Seconds())
 }
 
-// P99 returns the 99th percentile of the time that the measured calls took.
-func (r Result) P99() time.Duration {
+// P99 is the 99th [Result.Percentile].
+func (r Result) P99() time.Duration { return r.Percentile(99) }
+
+// Percentile returns the time within which p percent of the measured calls ended.
+func (r Result) Percentile(p int) time.Duration {
 	var times []time.Duration
 	for _, c := range r.measured() {
 		times = append(times, c.Took)
 	}
 	slices.Sort(times)
-	return times[len(times)*99/100]
+	return times[len(times)*p/100]
 }

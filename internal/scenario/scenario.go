@@ -49,9 +49,18 @@ func (s Scenario) Fleet(clients int) Scenario {
 	return s
 }
 
+// Clients returns how many connections share the load.
+func (s Scenario) Clients() int { return max(1, s.clients) }
+
 // Burst returns the scenario with so many calls at the start of the fault, and none after.
 func (s Scenario) Burst(calls int) Scenario {
 	s.Name, s.burst = fmt.Sprintf("%s, burst of %d", s.Name, calls), calls
+	return s
+}
+
+// Behind returns the scenario with so many services between the caller and the server.
+func (s Scenario) Behind(services int) Scenario {
+	s.Name, s.hops = fmt.Sprintf("%s, behind %d services", s.Name, services), services
 	return s
 }
 
@@ -87,7 +96,7 @@ func (s Scenario) Run(rate int, client Client) (Result, error) {
 	}
 
 	var callers []testpb.TestServiceClient
-	for next, i := measured, 0; len(callers) < max(1, s.clients); i++ {
+	for next, i := measured, 0; len(callers) < s.Clients(); i++ {
 		conn, err := next.Dial(client()...)
 		if err != nil {
 			return Result{}, err
@@ -102,7 +111,7 @@ func (s Scenario) Run(rate int, client Client) (Result, error) {
 		next = hop
 	}
 
-	result := Result{Scenario: s, Calls: s.load(rate, fault, callers)}
+	result := Result{From: s.From, To: s.To, Calls: s.load(rate, fault, callers)}
 	for _, at := range measured.Arrivals() {
 		result.Arrivals = append(result.Arrivals, at.Sub(fault))
 	}

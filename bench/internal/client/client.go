@@ -32,6 +32,8 @@ type Client struct {
 	// connection needs a budget of its own.
 	Interceptors func() (grpc.UnaryClientInterceptor, grpc.StreamClientInterceptor)
 	Options      []grpc.DialOption
+
+	retryConfig string // the members of its service config, if any, and a comma
 }
 
 // DialOptions sets up one connection.
@@ -61,6 +63,13 @@ func (c Client) FastRedial() Client {
 		Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.2, Jitter: 0.2, MaxDelay: 10 * time.Second},
 		MinConnectTimeout: 20 * time.Second,
 	}))
+}
+
+// Balanced chooses a balancer, given as one entry of a loadBalancingConfig. The
+// caller imports the balancer's package, so that other benchmarks do not pay for it.
+func (c Client) Balanced(label, policy string) Client {
+	// A later service config replaces an earlier one.
+	return c.with(label, grpc.WithDefaultServiceConfig(`{`+c.retryConfig+`"loadBalancingConfig": [`+policy+`]}`))
 }
 
 func (c Client) with(label string, opt grpc.DialOption) Client {
@@ -105,8 +114,13 @@ func BuiltInTuned(initial time.Duration) Client {
 	return builtIn("grpc-go tuned", initial, `{"maxTokens": 1000, "tokenRatio": 0.5}`)
 }
 
+// BuiltInThrottled adds the throttle that gRFC A6 gives as its example.
+func BuiltInThrottled(initial time.Duration) Client {
+	return builtIn("grpc-go throttled", initial, `{"maxTokens": 10, "tokenRatio": 0.1}`)
+}
+
 func builtIn(name string, initial time.Duration, throttling string) Client {
-	config := fmt.Sprintf(`{
+	config := fmt.Sprintf(`
 		"methodConfig": [{
 			"name": [{"service": %q}],
 			"retryPolicy": {
@@ -118,6 +132,6 @@ func builtIn(name string, initial time.Duration, throttling string) Client {
 			}
 		}],
 		"retryThrottling": %s
-	}`, testpb.TestService_ServiceDesc.ServiceName, Attempts, initial.Seconds(), maxBackoff.Seconds(), throttling)
-	return Client{Name: name, Options: []grpc.DialOption{grpc.WithDefaultServiceConfig(config)}}
+	`, testpb.TestService_ServiceDesc.ServiceName, Attempts, initial.Seconds(), maxBackoff.Seconds(), throttling)
+	return Client{Name: name, Options: []grpc.DialOption{grpc.WithDefaultServiceConfig("{" + config + "}")}, retryConfig: config + ","}
 }

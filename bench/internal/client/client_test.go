@@ -26,9 +26,11 @@ var (
 	middleware     = client.Middleware(client.Backoff)
 	builtIn        = client.BuiltIn(client.Backoff)
 	tuned          = client.BuiltInTuned(client.Backoff)
+	throttled      = client.BuiltInThrottled(client.Backoff)
+	balanced       = builtIn.Balanced("round_robin", `{"round_robin": {}}`)
 	failsafe       = client.Failsafe(client.Backoff, client.NoBudget)
 	failsafeBudget = client.Failsafe(client.Backoff, client.WithBudget)
-	retrying       = []client.Client{ours, client.GrpcretryDialOptions(), middleware, builtIn, tuned, failsafe, failsafeBudget}
+	retrying       = []client.Client{ours, client.GrpcretryDialOptions(), middleware, builtIn, tuned, throttled, balanced, failsafe, failsafeBudget}
 )
 
 // each runs check for every client, in virtual time, against a server of its own.
@@ -102,7 +104,7 @@ func TestOnlyBudgetsLimitLoad(t *testing.T) {
 	each(t, []client.Client{middleware, builtIn, failsafe}, testserver.Always(down), func(t *testing.T, server *testserver.Server, call func() error) {
 		assert.Equal(t, client.Attempts*calls, load(server, call))
 	})
-	each(t, []client.Client{ours, tuned, failsafeBudget}, testserver.Always(down), func(t *testing.T, server *testserver.Server, call func() error) {
+	each(t, []client.Client{ours, tuned, throttled, failsafeBudget}, testserver.Always(down), func(t *testing.T, server *testserver.Server, call func() error) {
 		assert.Less(t, load(server, call), 2*calls)
 	})
 }

@@ -89,14 +89,14 @@ func TestPushbackIsFollowed(t *testing.T) {
 }
 
 func TestOnlyBudgetsLimitLoad(t *testing.T) {
-	const calls = 600
+	const calls = 600 // over 15 s, since grpcretry lets every call ride out a short fault
 	down := testserver.Fail(codes.Unavailable)
 	down.Delay = time.Second // failsafe-go's budget counts only retries in flight
 	load := func(server *testserver.Server, call func() error) int {
 		var all sync.WaitGroup
 		for range calls {
 			all.Go(func() { _ = call() })
-			time.Sleep(5 * time.Millisecond)
+			time.Sleep(25 * time.Millisecond)
 		}
 		all.Wait()
 		return server.Count()

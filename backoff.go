@@ -49,8 +49,8 @@ const (
 
 	// To gRFC A6 any negative pushback means do not retry. The server interceptors
 	// send two, so that a watch can outlive an outage further down.
-	neverRetry      = "-1"
-	retriedDownward = "-2"
+	pushbackNever          = "-1"
+	pushbackAlreadyRetried = "-2"
 )
 
 // pushbackOf returns what the server said about retrying.
@@ -82,8 +82,8 @@ func leastWait(err error) (time.Duration, bool) {
 	return 0, false
 }
 
-// saysRetriedDownward reports whether the server has given up on a server of its own.
-func saysRetriedDownward(a Attempt) bool {
+// saysAlreadyRetried reports whether the server has given up on a server of its own.
+func saysAlreadyRetried(a Attempt) bool {
 	values := a.Trailer[pushbackKey]
-	return len(values) == 1 && values[0] == retriedDownward
+	return len(values) == 1 && values[0] == pushbackAlreadyRetried
 }

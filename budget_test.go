@@ -248,3 +248,43 @@ func TestASuccessTakesNoSharedLock(t *testing.T) {
 		t.Error("a call waited for the connection's lock")
 	}
 }
+
+func TestHastyCallersDoNotCostOthersTheirBlip(t *testing.T) {
+	offer := func(r *rig, calls int, deadline func(i int) time.Duration) (lost int) {
+		var next atomic.Int32
+		return burst(calls, func() error {
+			i := int(next.Add(1)) - 1
+			time.Sleep(time.Duration(i) * ms / 2)
+			if err := r.call(grpcretry.WithCallTimeout(deadline(i))); deadline(i) > time.Second {
+				return err
+			}
+			return nil
+		})
+	}
+	runInSynctest(t, "one in fifty", func(t *testing.T) {
+		r := newRig(t, failsFor(200*ms, down), noJitter)
+		assert.Zero(t, offer(r, 400, func(i int) time.Duration { return 250*ms + time.Duration(i%50)*time.Second }))
+		r.saw(200*3 + 200*2 - 4)
+	})
+	runInSynctest(t, "but the budget still holds them back in an outage", func(t *testing.T) {
+		r := newRig(t, always(down), noJitter)
+		offer(r, 2000, func(int) time.Duration { return 250 * ms })
+		assert.InDelta(t, 2000+705, r.Count(), 5)
+	})
+}
+
+func TestARefundIsNoMoreThanWasPaid(t *testing.T) {
+	runInSynctest(t, "so a few saved calls do not admit the next burst", func(t *testing.T) {
+		r := newRig(t, func(a testserver.Attempt) step {
+			if a.Number%10 == 0 {
+				return step{}
+			}
+			return down
+		})
+		for range 6 {
+			burst(500, func() error { return r.call() })
+			time.Sleep(time.Second)
+		}
+		assert.InDelta(t, 1050, r.Count()-6*500, 250, "retries, of which the first burst makes 850")
+	})
+}

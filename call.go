@@ -133,6 +133,7 @@ func (c *call) wait(v decision.Verdict, outage *target.Outage) {
 
 // stop returns the error of a call that ends on f.
 func (c *call) stop(f *failure, v decision.Verdict) error {
+	enclosing(c.ctx).noteDelays(f.Attempt)
 	untouched := f.Committed || c.policy.disabled()
 	switch {
 	case v.Reason == nil:
@@ -160,7 +161,7 @@ func (c *call) succeeded() {
 
 func (c *call) creditBudget() {
 	if c.target != nil {
-		c.target.Answered(c.method, &c.policy.Policy, &c.state)
+		c.target.Credit(c.method, &c.policy.Policy, &c.state)
 	}
 }
 

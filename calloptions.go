@@ -66,7 +66,8 @@ func (opts callOptions) forAttempt(out []grpc.CallOption, p *policy, c *capture,
 	if want.trailer {
 		out = append(out, grpc.Trailer(&c.trailer))
 	}
-	if c.peer.LocalAddr = (unwritten{}); want.peer {
+	c.peer.LocalAddr = unwritten{}
+	if want.peer {
 		out = append(out, grpc.Peer(&c.peer))
 	}
 	return append(out, grpc.OnFinish(onFinish))

@@ -29,7 +29,9 @@ type failure struct {
 func (c *call) decide(f *failure) (v decision.Verdict) {
 	now := time.Now()
 	c.examine(f, now)
-	if f.Interrupted = c.contextError(now); f.class != Terminal {
+	if f.class == Terminal { // an answer stands, though the connection has been closed since
+		f.Interrupted = c.contextError(now)
+	} else {
 		f.Interrupted = c.interruption(now)
 	}
 	// An interrupted call keeps a failure that was not merely the interruption's effect.
@@ -51,7 +53,8 @@ func (c *call) examine(f *failure, now time.Time) {
 	} else {
 		f.class = c.policy.classify(f.Attempt)
 	}
-	if f.Retryable = f.class == Retryable; f.Retryable {
+	f.Retryable = f.class == Retryable
+	if f.Retryable {
 		f.Pushback = pushbackOf(f.Attempt)
 		f.outage = c.outageOf(f)
 	}
@@ -60,9 +63,9 @@ func (c *call) examine(f *failure, now time.Time) {
 // outageOf returns the outage that f shows, if there is no server to answer.
 func (c *call) outageOf(f *failure) *target.Outage {
 	switch {
-	case c.target == nil:
+	case c.method == "": // Do cannot tell when its server is back
 		return nil
-	case f.resumable && saysRetriedDownward(f.Attempt):
+	case f.resumable && saysAlreadyRetried(f.Attempt):
 		// To a watch, such a server is a proxy that has lost its backend.
 		f.Pushback = decision.Pushback{}
 		return c.target.NoBackend(c.method, &c.policy.Policy, f.Ended)

@@ -53,6 +53,14 @@ func isNoBackend(a Attempt) bool {
 	return fromEnvoy || cameWithoutTrailer(a, plainHTTPText+"502") || cameWithoutTrailer(a, plainHTTPText+"503")
 }
 
+// neverReachedBackend tells a proxy that could not connect, however long it tried,
+// from one whose backend died before it sent headers.
+func neverReachedBackend(a Attempt) bool {
+	text := statusOf(a.Err).Message()
+	mayHaveDied := strings.HasPrefix(text, plainHTTPText+"502") || strings.Contains(text, "termination") || strings.Contains(text, "remote reset")
+	return isNoBackend(a) && !mayHaveDied
+}
+
 // wasExcludedByGoAway reports whether the server, in closing the connection, said
 // that it never took up the stream.
 func wasExcludedByGoAway(err error) bool {

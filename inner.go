@@ -25,11 +25,11 @@ type innerSummary struct {
 	serverSaidStop    bool            // for a reason of its own
 	gaveUp            bool            // after the retries that were due
 	notBefore         time.Time       // the end of a delay that a call could not wait out
-	leastWaits        []time.Duration // that the failures carried, to know them if they are passed on
+	delays            []time.Duration // that failures carried, to know them if they are passed on
 }
 
-// maxLeastWaits bounds the memory of a handler that lives for days.
-const maxLeastWaits = 64
+// maxDelays bounds the memory of a handler that lives for days.
+const maxDelays = 64
 
 type innerCallsKey struct{}
 
@@ -65,7 +65,7 @@ func (in *innerCalls) summary() innerSummary {
 		return innerSummary{}
 	}
 	summary := *in.seen
-	summary.leastWaits = slices.Clone(summary.leastWaits)
+	summary.delays = slices.Clone(summary.delays)
 	return summary
 }
 
@@ -73,24 +73,32 @@ func (in *innerCalls) noteAtMostOnceCall() {
 	in.note(func(s *innerSummary) { s.ranAtMostOnceCall = true })
 }
 
+// noteDelays records any delay that a call's last failure asked for.
+func (in *innerCalls) noteDelays(a Attempt) {
+	if in == nil {
+		return
+	}
+	for _, source := range []Attempt{{Err: a.Err}, {Trailer: a.Trailer}} {
+		if asked := pushbackOf(source); asked.Kind == decision.AtLeast || asked.Kind == decision.Exactly {
+			in.note(func(s *innerSummary) { s.delays = append(s.delays[max(0, len(s.delays)-maxDelays):], asked.Delay) })
+		}
+	}
+}
+
 // noteGivingUp records a call that ended on a retryable failure.
 func (in *innerCalls) noteGivingUp(c *decision.Call, f *failure, v decision.Verdict) {
 	if errors.Is(v.Reason, context.Canceled) || errors.Is(v.Reason, ErrConnClosed) {
 		return // the program's own doing, as when it shuts down
 	}
-	neverRetried := c.Attempts == 1 && (errors.Is(v.Reason, ErrDisabled) || errors.Is(v.Reason, ErrCommitted))
-	wait, hasLeastWait := leastWait(f.Err)
+	leftToCaller := c.Attempts == 1 && (errors.Is(v.Reason, ErrDisabled) || errors.Is(v.Reason, ErrCommitted))
 	in.note(func(s *innerSummary) {
 		switch {
-		case c.ServerSaidStop && !saysRetriedDownward(f.Attempt):
+		case c.ServerSaidStop && !saysAlreadyRetried(f.Attempt):
 			s.serverSaidStop = true
-		case c.ServerSaidStop || !neverRetried && v.Cause != decision.ByPushback:
+		case c.ServerSaidStop || !leftToCaller && v.Cause != decision.ByPushback:
 			s.gaveUp = true
 		case c.NotBefore.After(s.notBefore):
 			s.notBefore = c.NotBefore
-		}
-		if hasLeastWait {
-			s.leastWaits = append(s.leastWaits[max(0, len(s.leastWaits)-maxLeastWaits):], wait)
 		}
 	})
 }

@@ -256,3 +256,15 @@ func TestAFlakyProxyDoesNotStallASequentialCaller(t *testing.T) {
 		w.saw(1 + 3*calls)
 	})
 }
+
+func TestACallIsReleasedFromAnOutageThatWasSuperseded(t *testing.T) {
+	runInSynctest(t, "after a minute with no other call", func(t *testing.T) {
+		r, _ := proxiedRig(t, steps(), 0, grpcretry.WithReconnectWait(5*time.Minute))
+		require.NoError(t, r.call())
+		r.stopFor(70*time.Second + 50*ms)
+		time.AfterFunc(70*time.Second, func() { assert.NoError(t, r.call()) })
+		require.NoError(t, r.call())
+		assertBetween(t, r.elapsed(), 70*time.Second, 71*time.Second)
+		r.saw(3)
+	})
+}

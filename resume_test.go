@@ -241,3 +241,22 @@ func TestProgressRefundsAResumption(t *testing.T) {
 		r.saw(21)
 	})
 }
+
+func TestTimeSpentGettingThereIsNotTimeOpen(t *testing.T) {
+	runInSynctest(t, "a slow open", func(t *testing.T) {
+		r := dialRig(t, testserver.Start(always(down)), belowStreams(func(open opening, cc *grpc.ClientConn, opts []grpc.CallOption) (grpc.ClientStream, error) {
+			time.Sleep(10 * time.Second)
+			return open(cc, opts...)
+		}, resume)...)
+		require.ErrorIs(t, shapes["server stream"](within(t, time.Hour), r), grpcretry.ErrMaxAttempts)
+		r.saw(3)
+	})
+	for reason, attempts := range map[string]int{"connection timeout": 3, "connection termination": 6} {
+		runInSynctest(t, "Envoy's "+reason, func(t *testing.T) {
+			slow := step{Delay: 10 * time.Second, Err: status.Error(codes.Unavailable, envoyReset+reason)}
+			r := newRig(t, steps(slices.Repeat([]step{slow}, 5)...), resume)
+			assert.Equal(t, attempts == 6, shapes["server stream"](t.Context(), r) == nil)
+			r.saw(attempts)
+		})
+	}
+}

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
 	"github.com/grpcretry/grpcretry/internal/testserver"
@@ -123,5 +124,13 @@ func TestOnlyARetriersDoHasABudget(t *testing.T) {
 		assert.Equal(t, 1100, attempts(mustNew(t).Do), "one for each")
 		assert.Equal(t, 2000, attempts(retrier.Do, grpcretry.WithoutBudget(), grpcretry.WithMaxAttempts(2)))
 		assert.Zero(t, attempts(retrier.Do, grpcretry.WithBudget(1, 1)), "which a call cannot size")
+	})
+}
+
+func TestDoWaitsForNoServer(t *testing.T) {
+	runInSynctest(t, "whatever a proxy says", func(t *testing.T) {
+		r := dialRig(t, testserver.Start(always(step{Err: status.Error(codes.Unavailable, "no healthy upstream")})))
+		require.Error(t, mustNew(t, noJitter, grpcretry.WithStartupWait(time.Minute)).Do(t.Context(), calling(r)))
+		r.sawAt(0, 100*ms, 300*ms)
 	})
 }

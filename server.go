@@ -14,6 +14,8 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/grpcretry/grpcretry/internal/decision"
 )
 
 // UnaryServerInterceptor keeps retries from multiplying along a chain of services.
@@ -54,35 +56,33 @@ func adviseCaller(inner *innerCalls, err error) error {
 	if err == nil {
 		return nil
 	}
-	summary := inner.summary()
-	if value := summary.pushback(); value != "" && !hasOwnPushback(inner, err, summary) {
+	reply := Attempt{Err: err}
+	// Wrapping this stream to watch SetTrailer would break grpc.SetSendCompressor.
+	if stream, ok := grpc.ServerTransportStreamFromContext(inner).(interface{ Trailer() metadata.MD }); ok {
+		reply.Trailer = stream.Trailer()
+	}
+	if value := inner.summary().pushback(pushbackOf(reply)); value != "" {
 		// This fails only if the caller has gone.
 		_ = grpc.SetTrailer(inner, metadata.Pairs(pushbackKey, value))
 	}
 	return withRetryableStatus(err)
 }
 
-// pushback returns the trailer's value, or nothing if the caller should decide.
-func (s *innerSummary) pushback() string {
+// pushback returns the value to add to the trailer, if any, given the pushback that the
+// handler has set. A delay that it merely passes on from a downstream is not its own.
+func (s innerSummary) pushback(set decision.Pushback) string {
+	isOwn := set.Kind != decision.NoPushback && !slices.Contains(s.delays, set.Delay)
 	switch wait := time.Until(s.notBefore); {
+	case isOwn || set.Kind == decision.DoNotRetry:
+		return ""
 	case s.ranAtMostOnceCall || s.serverSaidStop:
-		return neverRetry
+		return pushbackNever // as a second value, it still means do not retry
 	case s.gaveUp:
-		return retriedDownward
-	case wait > 0:
+		return pushbackAlreadyRetried
+	case wait > 0 && set.Kind != decision.Exactly:
 		return strconv.FormatInt((wait-1).Milliseconds()+1, 10) // rounded up
 	}
 	return ""
-}
-
-// hasOwnPushback does not count a delay that came with a downstream's error.
-func hasOwnPushback(ctx context.Context, err error, summary innerSummary) bool {
-	if wait, ok := leastWait(err); ok && !slices.Contains(summary.leastWaits, wait) {
-		return true
-	}
-	// Wrapping this stream to watch SetTrailer would break grpc.SetSendCompressor.
-	stream, ok := grpc.ServerTransportStreamFromContext(ctx).(interface{ Trailer() metadata.MD })
-	return ok && len(stream.Trailer()[pushbackKey]) > 0
 }
 
 // withRetryableStatus spares a retryable error the Unknown that grpc would give it.

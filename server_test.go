@@ -384,3 +384,24 @@ type contextOnly struct {
 }
 
 func (s *contextOnly) Context() context.Context { return s.ctx }
+
+func TestADelayThatIsPassedOnIsNotTheHandlersOwn(t *testing.T) {
+	for name, c := range map[string]struct {
+		failure step
+		opt     grpcretry.Option
+	}{
+		"a terminal RetryInfo": {retryInfo(ms), grpcretry.WithRetryCodes(codes.Unavailable)},
+		"a copied trailer":     {pushback("10"), noJitter},
+	} {
+		eachHandlerShape(t, name, func(t *testing.T, call shape) {
+			last := newRig(t, always(c.failure), atMostOnce, c.opt)
+			edge, _ := hop(t, func(ctx context.Context) error {
+				var trailer metadata.MD
+				err := calling(last, grpc.Trailer(&trailer))(ctx)
+				return errors.Join(err, grpc.SetTrailer(ctx, trailer))
+			})
+			require.ErrorIs(t, call(t.Context(), edge), grpcretry.ErrPushback)
+			last.saw(1)
+		})
+	}
+}

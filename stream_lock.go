@@ -18,7 +18,7 @@ func (s *stream) runThenRetry(f func()) {
 		}
 	}()
 	f()
-	s.retryIfUnattendedLocked()
+	s.handleUnattendedFailureLocked()
 	returned = true
 	if value := s.panicked; value != nil {
 		s.panicked = nil
@@ -55,7 +55,7 @@ func (s *stream) inBackground(f func()) {
 		s.endAfterPanicLocked()
 	})
 	f()
-	s.retryIfUnattendedLocked()
+	s.handleUnattendedFailureLocked()
 }
 
 func (s *stream) endAfterPanicLocked() {
@@ -63,12 +63,12 @@ func (s *stream) endAfterPanicLocked() {
 		return
 	}
 	_ = s.failLocked(errPanicked)
-	if !s.retrying { // else that goroutine finds the stream committed, and ends it
+	if !s.retrying { // else that goroutine carries on, with no retry after this one
 		s.finishLocked(errPanicked)
 	}
 }
 
-func (s *stream) retryIfUnattendedLocked() {
+func (s *stream) handleUnattendedFailureLocked() {
 	for !s.done && !s.retrying && !s.sending && !s.reading && s.headerCalls == 0 {
 		switch aborted, err := s.current.aborted(), s.progress.finishErr; {
 		case aborted != nil:

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 
 	"github.com/grpcretry/grpcretry"
@@ -116,4 +117,38 @@ func TestNoOrderOfSendAndReceiveRevivesAStream(t *testing.T) {
 			r.saw(1)
 		})
 	}
+}
+
+// A nonReentrant stream stands for one with a mutex over its methods.
+type nonReentrant struct {
+	grpc.ClientStream
+	t         *testing.T
+	receiving atomic.Bool
+}
+
+func (s *nonReentrant) RecvMsg(m any) error {
+	s.receiving.Store(true)
+	defer s.receiving.Store(false)
+	return s.ClientStream.RecvMsg(m)
+}
+
+func (s *nonReentrant) Trailer() metadata.MD {
+	assert.False(s.t, s.receiving.Load(), "Trailer inside RecvMsg")
+	return s.ClientStream.Trailer()
+}
+
+func TestALowerStreamIsNotEnteredFromItsOwnRecvMsg(t *testing.T) {
+	runInSynctest(t, "on a cancellation", func(t *testing.T) {
+		r := dialRig(t, testserver.Start(steps()), belowStreams(func(open opening, cc *grpc.ClientConn, opts []grpc.CallOption) (grpc.ClientStream, error) {
+			stream, err := open(cc, opts...)
+			return &nonReentrant{ClientStream: stream, t: t}, err
+		})...)
+		for range 50 {
+			stream, err := r.Bidi(within(t, ms))
+			require.NoError(t, err)
+			require.NoError(t, stream.Send(&testpb.Request{Id: 1}))
+			require.Error(t, assertReceives(t, stream, upTo(1)))
+		}
+		r.saw(50)
+	})
 }

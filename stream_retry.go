@@ -39,6 +39,9 @@ func (s *stream) openLocked(sends replay.Buffer) (err error) {
 
 	r.stream, s.opened = opened, r
 	c.target.Reached()
+	if s.cursor != nil {
+		c.started = time.Now() // the time that it took to open is not time spent open
+	}
 	if p.AtMostOnce {
 		r.endBuiltInRetry() // MaxRetryRPCBufferSize(0) stops grpc's retry only after the first SendMsg
 	}
@@ -89,7 +92,11 @@ func (s *stream) retryLocked(err error) {
 			kind, f.Committed = EventResume, !resumable
 		}
 		s.unlocked(&s.retrying, func() {
-			r.describe(&f.Attempt)
+			// After an interruption this may be grpc's callback, inside a direct RecvMsg,
+			// whose locks a lower interceptor still holds.
+			if s.call.interruption(time.Now()) == nil {
+				r.describe(&f.Attempt)
+			}
 			err = s.call.retry(f, kind)
 		})
 		if err != nil {
@@ -118,7 +125,8 @@ func (s *stream) stopCurrentLocked() {
 func (s *stream) failureLocked(err error) *failure {
 	c, r := &s.call, s.current
 	f := &failure{timedOut: errors.Is(r.aborted(), errNoFirstResponse), resumable: s.cursor != nil}
-	if f.resumable && (s.cursor.moved || r.stream != nil && !f.timedOut && time.Since(c.started) >= workedAfter) {
+	wasOpen := r.stream != nil && !f.timedOut && !neverReachedBackend(Attempt{Err: err})
+	if f.resumable && (s.cursor.moved || wasOpen && time.Since(c.started) >= workedAfter) {
 		s.creditLocked()
 		c.startOver()
 	}

@@ -16,6 +16,8 @@ const (
 	keepSeconds, quietShare, quietTokens = 5, 0.06, 6
 	// forgetAfter with no lost call, a budget is as new.
 	forgetAfter = time.Minute
+	// blip is the longest outage that three attempts by default always ride out.
+	blip = 240 * time.Millisecond
 )
 
 // Terms size a budget.
@@ -30,18 +32,28 @@ type Terms struct {
 type Budget struct {
 	successes traffic
 	balance   float64
+	lowSince  time.Time // zero while the balance is above half its ceiling
 
 	// A low balance alone may be a blip, whose calls will all be saved and refunded.
-	// Credit ends only when a call has also been lost, and lasts again above half.
-	noCredit      bool
-	refusingSince time.Time // the first refusal since credit ended
+	// So credit ends only when a call is also lost.
+	noCredit bool
 
-	firstLoss, lastLoss time.Time // a refusal is a loss too
-	atFirstLoss         float64   // the balance
-	shrunk              bool      // from the whole reserve
+	lost                int // calls lost or refused, less those saved after all
+	firstLoss, lastLoss time.Time
+	balanceAtFirstLoss  float64
+	followsTraffic      bool // the ceiling is no longer the whole reserve
 }
 
-// An account is a budget as one policy sees it at one time. With a nil Budget it allows everything.
+// A ticket is a call's standing with the budget.
+type ticket struct {
+	admitted bool
+	charged  bool
+	paid     float64 // which may be less than the price
+	lost     bool
+}
+
+// An account is a budget as one policy sees it at one time. With a nil Budget it
+// allows everything.
 type account struct {
 	*Budget
 	terms   Terms
@@ -52,33 +64,46 @@ type account struct {
 
 // openAccount brings the budget up to date.
 func openAccount(p *Policy, t Target, now time.Time) account {
-	b := t.Budget
-	if b == nil || p.Budget == nil {
+	if t.Budget == nil || p.Budget == nil {
 		return account{}
 	}
-	a := account{Budget: b, terms: *p.Budget, price: float64(min(p.MaxAttempts-1, maxPrice)), now: now}
+	a := account{Budget: t.Budget, terms: *p.Budget, price: float64(min(p.MaxAttempts-1, maxPrice)), now: now}
 	reserve := a.terms.Reserve
 
-	successes, elapsed := b.successes.advance(t.Successes, now)
-	if now.Sub(b.lastLoss) >= forgetAfter {
-		*b = Budget{successes: b.successes, balance: reserve, noCredit: reserve < 1, lastLoss: now}
-	} else {
-		b.balance += successes*a.terms.Ratio + reserve*elapsed.Seconds()/refillTime.Seconds()
+	successes, elapsed := a.successes.advance(t.Successes, now)
+	a.balance += successes*a.terms.Ratio + reserve*elapsed.Seconds()/refillTime.Seconds()
+	if now.Sub(a.lastLoss) >= forgetAfter {
+		*a.Budget = Budget{successes: a.successes, balance: reserve, noCredit: reserve < 1, lastLoss: now}
 	}
 
-	// A fleet has a reserve in every client, so one that lasts must follow traffic.
 	a.ceiling = max(1, reserve)
-	if !b.firstLoss.IsZero() && now.Sub(b.firstLoss) >= fullReserveFor {
-		a.ceiling = min(a.ceiling, max(quietTokens, quietShare*reserve, keepSeconds*b.successes.perSecond))
-		if !b.shrunk { // what has been spent since then stays spent
-			b.shrunk, b.balance = true, min(b.balance, max(0, a.ceiling-(b.atFirstLoss-b.balance)))
-			b.noCredit = b.balance <= a.ceiling/2
-		}
+	if a.lost > 0 && now.Sub(a.firstLoss) >= fullReserveFor {
+		a.followTraffic()
 	}
-	if b.balance = min(b.balance, a.ceiling); b.balance > a.ceiling/2 && b.balance >= 1 {
-		b.noCredit, b.refusingSince = false, time.Time{}
-	}
+	a.setBalance(a.balance)
 	return a
+}
+
+// followTraffic lowers the ceiling. A fleet has a reserve in every client, so in
+// trouble that lasts, each may keep only its share.
+func (a *account) followTraffic() {
+	a.ceiling = min(a.ceiling, max(quietTokens, quietShare*a.terms.Reserve, keepSeconds*a.successes.perSecond))
+	if !a.followsTraffic {
+		// What has been spent since the first loss counts against the new ceiling too.
+		spent := a.balanceAtFirstLoss - a.balance
+		a.balance = min(a.balance, max(0, a.ceiling-spent))
+		a.followsTraffic, a.noCredit = true, true // until the balance is found to be high
+	}
+}
+
+func (a account) setBalance(balance float64) {
+	a.balance = min(balance, a.ceiling)
+	switch {
+	case a.balance > a.ceiling/2 && !a.empty():
+		a.lowSince, a.noCredit = time.Time{}, false
+	case a.lowSince.IsZero():
+		a.lowSince = a.now
+	}
 }
 
 func (a account) empty() bool { return a.Budget != nil && a.balance < 1 }
@@ -86,43 +111,58 @@ func (a account) empty() bool { return a.Budget != nil && a.balance < 1 }
 // admit asks once for all of a call's retries. While there is credit, any number of
 // calls can ride out a blip together. Without it a call pays first, so that a crowd
 // cannot all spend the same last token.
-func (a account) admit(c *Call) bool {
+func (a account) admit(t *ticket) bool {
 	switch {
-	case a.Budget == nil || c.admitted || !a.noCredit:
+	case a.Budget == nil || t.admitted || !a.noCredit:
 	case a.empty():
-		if a.lastLoss = a.now; a.refusingSince.IsZero() {
-			a.refusingSince = a.now
-		}
+		a.lose(t)
 		return false
 	default:
-		a.balance -= a.price
-		c.paid = a.price
+		a.take(t, a.price)
 	}
-	c.admitted = true
+	t.admitted = true
 	return true
 }
 
-// charge takes the price of an admitted call whose retry has failed, once. Credit
-// leaves no debt, or one failed burst would stop retries for hours.
-func (a account) charge(c *Call, lost bool) {
-	if a.Budget == nil || !c.admitted {
-		return
-	}
-	if c.paid == 0 {
-		a.balance -= min(a.price, max(0, a.balance))
-		c.paid = a.price
-	}
-	if lost {
-		a.noCredit = a.noCredit || a.balance <= a.ceiling/2
-		if a.lastLoss = a.now; a.firstLoss.IsZero() {
-			a.firstLoss, a.atFirstLoss = a.now, a.balance
-		}
+func (a account) take(t *ticket, tokens float64) {
+	t.charged, t.paid = true, tokens
+	a.setBalance(a.balance - tokens)
+}
+
+// charge takes the price of a call whose retry has failed, once. Credit leaves no
+// debt, or one failed burst would stop retries for hours.
+func (a account) charge(t *ticket) {
+	if !t.charged {
+		a.take(t, min(a.price, max(0, a.balance)))
 	}
 }
 
-func (a account) refund(c *Call) {
-	if a.Budget != nil {
-		a.balance += c.paid + min(savedBonus*a.terms.Ratio, maxBonus)
+// lose counts a call as not saved.
+func (a account) lose(t *ticket) {
+	if a.lost == 0 {
+		a.firstLoss, a.balanceAtFirstLoss = a.now, a.balance
+	}
+	if !t.lost {
+		t.lost = true
+		a.lost++
+	}
+	a.lastLoss, a.noCredit = a.now, !a.lowSince.IsZero()
+}
+
+// outlastedBlip reports whether the balance has been low for longer than a blip.
+func (a account) outlastedBlip() bool { return !a.lowSince.IsZero() && a.now.Sub(a.lowSince) >= blip }
+
+// refund undoes all that a saved call cost.
+func (a account) refund(t ticket) {
+	if a.Budget == nil {
+		return
+	}
+	a.setBalance(a.balance + t.paid + min(savedBonus*a.terms.Ratio, maxBonus))
+	if t.lost && a.lost > 0 {
+		a.lost--
+		if a.lost == 0 {
+			a.lastLoss = time.Time{} // there is nothing left to remember
+		}
 	}
 }
 

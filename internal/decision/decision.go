@@ -34,9 +34,7 @@ func Decide(p *Policy, c Call, f *Failure, t Target, now time.Time) (Verdict, Ca
 		q.takeNote()
 	}
 	v := q.answer()
-	if c.Attempts > 1 && (f.Retryable || q.timeLeft() <= 0) {
-		q.budget.charge(&c, c.Attempts >= lostAfter || v.Action == Stop || v.Cause == ByProxy)
-	}
+	q.chargeBudget(v)
 	if f.wasHeld() && v.Action != Hold {
 		c.held += now.Sub(f.Ended) + v.Wait
 	}
@@ -58,10 +56,10 @@ func Hedge(p *Policy, c *Call, interrupted error, t Target, a *Allowance, calls 
 		!openAccount(p, t, now).empty() && a.spend(calls, now)
 }
 
-// Save closes the account of a call that was admitted and has now been answered.
-func Save(p *Policy, c *Call, t Target, now time.Time) {
-	openAccount(p, t, now).refund(c)
-	c.admitted, c.paid = false, 0
+// Refund closes the account of a call that was admitted and has now been answered.
+func Refund(p *Policy, c *Call, t Target, now time.Time) {
+	openAccount(p, t, now).refund(c.ticket)
+	c.ticket = ticket{}
 }
 
 // takeNote records what outlasts this failure. What the server tells one hedge
@@ -78,7 +76,7 @@ func (q *question) takeNote() {
 	case o == nil:
 	case !o.Proxied && !f.OthersRunning:
 		c.held += f.Ended.Sub(f.Started) // a dial that hung
-	case o.Proxied && c.admitted && c.Attempts > 1:
+	case o.Proxied && c.Admitted() && c.Attempts > 1:
 		// Only a retry that the budget let through counts, or the free retries
 		// after one outage could keep starting the next.
 		o.confirmed = true
@@ -121,7 +119,7 @@ func (q *question) answer() Verdict {
 	if v, ok := q.awaitBackend(next); ok {
 		return v
 	}
-	if !q.budget.admit(c) {
+	if !q.budget.admit(&c.ticket) {
 		return q.awaitBudget()
 	}
 	return next
@@ -141,6 +139,21 @@ func (q *question) nextAttempt() Verdict {
 		return Verdict{Action: Retry, Wait: b.stretch(asked, q.timeLeft()), Cause: ByPushback}
 	}
 	return Verdict{Action: Retry, Wait: backoff, Cause: ByBackoff}
+}
+
+// chargeBudget charges a call whose retry has failed.
+func (q *question) chargeBudget(v Verdict) {
+	c := q.call
+	failed := q.failure.Retryable || q.timeLeft() <= 0
+	if q.budget.Budget == nil || !c.Admitted() || c.Attempts == 1 || !failed {
+		return
+	}
+	q.budget.charge(&c.ticket)
+	usedItsAttempts := c.Attempts >= min(lostAfter, q.policy.MaxAttempts) || v.Cause == ByProxy
+	// A call that stops sooner, as on a short deadline, is lost to a mere blip too.
+	if usedItsAttempts || v.Action == Stop && q.budget.outlastedBlip() {
+		q.budget.lose(&c.ticket)
+	}
 }
 
 func (q *question) timeLeft() time.Duration {

@@ -145,7 +145,7 @@ func (l *timeline) call(failures int) int {
 		}
 	}
 	if l.target.Successes++; c.Admitted() {
-		Save(&l.policy, &c, l.target, l.now)
+		Refund(&l.policy, &c, l.target, l.now)
 	}
 	return c.Attempts
 }
@@ -177,6 +177,7 @@ func TestBudgetTimelines(t *testing.T) {
 		"in between":               {func(l *timeline) { l.call(3); l.succeed(8, 30*sec) }, 20},
 		"successes earn":           {func(l *timeline) { l.admitted(); l.succeed(100, sec) }, 5},
 		"time earns little":        {func(l *timeline) { l.admitted(); l.succeed(0, 3*sec); l.admitted(); l.succeed(0, 50*sec) }, 1},
+		"a long call saved":        {func(l *timeline) { l.policy.MaxAttempts = 9; l.call(8); l.policy = defaults(); l.succeed(0, 30*sec) }, 50},
 		"a minute forgets":         {func(l *timeline) { l.admitted(); l.succeed(0, time.Minute) }, 50},
 		"a larger reserve is no refill": {func(l *timeline) {
 			l.admitted()

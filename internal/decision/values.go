@@ -40,17 +40,16 @@ type Call struct {
 
 	backoffs int           // waits since the backoff last started over
 	held     time.Duration // spent waiting for a server, out of the call's one window
-	admitted bool          // by the budget, for all its retries
-	paid     float64       // tokens to refund if the call is saved
+	ticket   ticket
 }
 
-// Admitted reports whether the call has an account to close with [Save].
-func (c *Call) Admitted() bool { return c.admitted }
+// Admitted reports whether the call has an account to close with [Refund].
+func (c *Call) Admitted() bool { return c.ticket.admitted }
 
 // StartOver makes the attempt in progress count as the first, for a stream that
 // has shown that its server works. Such a stream needs no new admission.
 func (c *Call) StartOver() {
-	*c = Call{Deadline: c.Deadline, Attempts: 1, admitted: true}
+	*c = Call{Deadline: c.Deadline, Attempts: 1, ticket: ticket{admitted: true}}
 }
 
 // Failure is what is known about a failed attempt.

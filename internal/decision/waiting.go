@@ -37,7 +37,7 @@ func (q *question) awaitBackend(next Verdict) (Verdict, bool) {
 		// release it, a caller that works in sequence would spend its life waiting.
 		return Verdict{}, false
 	}
-	admitted := q.budget.admit(q.call)
+	admitted := q.budget.admit(&q.call.ticket)
 	if admitted && q.call.Attempts+1 < q.policy.MaxAttempts {
 		return Verdict{}, false
 	}
@@ -57,7 +57,7 @@ func (q *question) awaitBudget() Verdict {
 	waited := q.now.Sub(q.failure.Ended)
 	patient := schedule > patientAfter && (q.failure.wasHeld() || q.timeLeft() > patientAfter)
 
-	outageStart := q.budget.refusingSince
+	outageStart := q.budget.lowSince
 	if q.outage != nil {
 		outageStart = q.outage.Start
 	}

@@ -85,8 +85,12 @@ func (t *Target) meet(slot *outageSlot, p *decision.Policy, fresh decision.Outag
 		fresh.Repeats = o.state.Repeats + 1
 	}
 	if isNew = o == nil || o.over.Err() != nil || time.Since(o.lastMet) > forgetAfter || o.state.Startup != fresh.Startup; isNew {
+		old := o
 		o = &Outage{state: fresh}
 		o.over, o.end = context.WithCancel(context.Background())
+		if old != nil && old.over.Err() == nil && old.waiting.Load() > 0 {
+			context.AfterFunc(o.over, old.end) // for the calls that still wait on it
+		}
 		slot.Store(o)
 	}
 	o.lastMet = time.Now()

@@ -65,8 +65,8 @@ func (t *Target) Served(name string, started time.Time) {
 	}
 }
 
-// Answered credits the budget with a call that needs no further retry.
-func (t *Target) Answered(name string, p *decision.Policy, c *decision.Call) {
+// Credit gives the budget its due for a call that a server has answered.
+func (t *Target) Credit(name string, p *decision.Policy, c *decision.Call) {
 	m := t.methods.Find(name)
 	if m != nil {
 		m.successes.Add(1)
@@ -74,7 +74,7 @@ func (t *Target) Answered(name string, p *decision.Policy, c *decision.Call) {
 	if c.Admitted() {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		decision.Save(p, c, m.view(), time.Now())
+		decision.Refund(p, c, m.view(), time.Now())
 	}
 }
 

@@ -114,18 +114,18 @@ func interruptedBy(reason, err error) error {
 	default:
 		err = fmt.Errorf("%w: %w", reason, err)
 	}
-	return &errorWithStatus{err, status.New(code, err.Error())}
+	return &withStatusError{err, status.New(code, err.Error())}
 }
 
-// An errorWithStatus gives a status to an error that has none, such as a context's,
+// A withStatusError gives a status to an error that has none, such as a context's,
 // and leaves that error within reach of errors.Is.
-type errorWithStatus struct {
+type withStatusError struct {
 	error
 	status *status.Status
 }
 
-func (e *errorWithStatus) Unwrap() error              { return e.error }
-func (e *errorWithStatus) GRPCStatus() *status.Status { return e.status }
+func (e *withStatusError) Unwrap() error              { return e.error }
+func (e *withStatusError) GRPCStatus() *status.Status { return e.status }
 
 // misuse reports a mistake in the calling program, with the code that grpc
 // gives a bad call option.

@@ -32,7 +32,7 @@ func isTransportFailure(a Attempt) bool {
 
 // A transportError marks a transport failure for [Classify], which has no trailer
 // to go by. Only classifiers see one.
-type transportError struct{ *errorWithStatus }
+type transportError struct{ *withStatusError }
 
 // isStreamCut reports whether something other than the handler ended the stream.
 // Some proxies do that with the reset code that means Canceled.

@@ -116,7 +116,12 @@ func serverConn(req *http.Request) net.Conn { return req.Context().Value(serverC
 
 func closeConnection(_ http.ResponseWriter, req *http.Request) { _ = serverConn(req).Close() }
 func abortResponse(http.ResponseWriter, *http.Request)         { panic(http.ErrAbortHandler) }
-func neverAnswer(_ http.ResponseWriter, req *http.Request)     { <-req.Context().Done() }
+
+// neverAnswer aborts, since a handler that returned would complete its response.
+func neverAnswer(_ http.ResponseWriter, req *http.Request) {
+	<-req.Context().Done()
+	panic(http.ErrAbortHandler)
+}
 
 func inMidBody(fault http.HandlerFunc) http.HandlerFunc {
 	return func(w http.ResponseWriter, req *http.Request) {

@@ -46,7 +46,7 @@ func (p *policy) mayRepeat() bool { return !p.disabled() && !p.AtMostOnce }
 
 func (p *policy) classify(a Attempt) Class {
 	if isTransportFailure(a) {
-		a.Err = transportError{&errorWithStatus{a.Err, statusOf(a.Err)}}
+		a.Err = transportError{&withStatusError{a.Err, statusOf(a.Err)}}
 	}
 	if p.classifier != nil {
 		return p.classifier(a)

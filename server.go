@@ -103,5 +103,5 @@ func withRetryableStatus(err error) error {
 	if wait, ok := leastWait(cause); ok {
 		st, _ = st.WithDetails(&errdetails.RetryInfo{RetryDelay: durationpb.New(wait)}) // it fails only for OK
 	}
-	return &errorWithStatus{err, st}
+	return &withStatusError{err, st}
 }

@@ -184,10 +184,10 @@ var picture = chart{
 	panels: []panel{
 		{"Flaky server, 200 clients", "Calls failed", comparison{flakyFleet, failed, oursAlone}},
 		{"Server down, 200 clients", "Extra load from retries", comparison{downFleet, extraLoad, oursAlone}},
-		{"A burst meets a 140 ms blip", "Calls failed", comparison{burst, failed, oursAlone}},
-		{"Away 3 s behind a proxy", "Calls failed", comparison{backendAway, failed, oursAlone}},
-		{"Quiet chain, third hop down", "Extra load from retries", comparison{quietChain, extraLoad, oursOnServers}},
-		{"Pinned to a hung replica", "Calls failed", comparison{pinnedHung, failed, oursSteered}},
+		{"Burst in a 140 ms blip", "Calls failed, of 300", comparison{burst, failed, oursAlone}},
+		{"3 s restart behind a proxy", "Calls failed", comparison{backendAway, failed, oursAlone}},
+		{"Three hops, the last down", "Extra load, at a call a second", comparison{quietChain, extraLoad, oursOnServers}},
+		{"Pinned to a hung replica", "Calls failed, with one address", comparison{pinnedHung, failed, oursSteered}},
 	},
 	footer: "Shorter is better. All make 3 attempts on the same backoff. grpcretry adds its server interceptor in the chain, and steer for replicas.",
 }

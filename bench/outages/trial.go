@@ -29,9 +29,11 @@ type trial struct {
 	run     func(setup) (outcome, error)
 }
 
-type outcome struct {
-	scenario.Result
-	sickShare float64 // the first replica's part of an even share, if there are replicas
+// An outcome is a [scenario.Result] or a [replicas.Result]. A few figures need one of the two.
+type outcome interface {
+	Failed() (count int, share float64)
+	ExtraLoad() float64
+	Percentile(p int) time.Duration
 }
 
 func steady(s scenario.Scenario) trial { return atRate(s.Name, s, rate) }
@@ -40,25 +42,13 @@ func fleet(s scenario.Scenario, clients int) trial { return atRate(s.Name, s.Fle
 
 func atRate(name string, s scenario.Scenario, rate int) trial {
 	return trial{name, s.Clients(), func(c setup) (outcome, error) {
-		result, err := s.WithServerOptions(c.server...).Run(rate, c.DialOptions)
-		return outcome{Result: result}, err
+		return s.WithServerOptions(c.server...).Run(rate, c.DialOptions)
 	}}
 }
 
 func replicated(name string, s replicas.Scenario) trial {
 	return trial{name, 1, func(c setup) (outcome, error) {
-		r, err := s.Run(rate, c.DialOptions()...)
-		if err != nil {
-			return outcome{}, err
-		}
-		var result scenario.Result
-		for _, c := range r.Calls {
-			result.Calls = append(result.Calls, scenario.Call{Took: c.Took, Err: c.Err})
-		}
-		for _, attempts := range r.Attempts {
-			result.Arrivals = append(result.Arrivals, make([]time.Duration, attempts)...)
-		}
-		return outcome{result, r.Share(0)}, nil
+		return s.Run(rate, c.DialOptions()...)
 	}}
 }
 
@@ -75,8 +65,12 @@ var (
 		return share
 	}, percent}
 	extraLoad = figure{"extra load", outcome.ExtraLoad, percent}
-	peakLoad  = figure{"peak load", outcome.PeakLoad, func(times float64) string { return fmt.Sprintf("%.1f×", times) }}
-	shareLost = figure{"share lost", func(o outcome) float64 { return max(0, 1-o.sickShare) }, percent}
+	peakLoad  = figure{
+		"peak load",
+		func(o outcome) float64 { return o.(scenario.Result).PeakLoad() },
+		func(times float64) string { return fmt.Sprintf("%.1f×", times) },
+	}
+	shareLost = figure{"share lost", func(o outcome) float64 { return max(0, 1-o.(replicas.Result).Share(0)) }, percent}
 	p95       = percentile("p95", 95)
 	p99       = percentile("p99", 99)
 	timeTaken = percentile("time taken", 50)
@@ -93,7 +87,7 @@ func percentile(name string, p int) figure {
 // fromTenSeconds leaves out the start of a fault, when no client can know that it will last.
 func fromTenSeconds(f figure) figure {
 	return figure{f.name + " from 10 s in", func(o outcome) float64 {
-		return f.of(outcome{Result: o.Since(10 * time.Second)})
+		return f.of(o.(scenario.Result).Since(10 * time.Second))
 	}, f.format}
 }
 

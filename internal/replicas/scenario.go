@@ -4,23 +4,21 @@ import (
 	"context"
 	"math/rand/v2"
 	"slices"
-	"sync"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
+	"github.com/grpcretry/grpcretry/internal/scenario"
 	"github.com/grpcretry/grpcretry/internal/testpb"
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
 
 const (
 	// Healthy is how long a scenario runs before its fault.
-	Healthy = 10 * time.Second
+	Healthy = scenario.Healthy
 	// Measured is how long it runs from the start of the fault.
 	Measured = 30 * time.Second
-
-	deadline = 10 * time.Second
 )
 
 // What a replica does with an attempt.
@@ -61,14 +59,11 @@ var (
 )
 
 // Call is the record of one call.
-type Call struct {
-	Took time.Duration
-	Err  error
-}
+type Call = scenario.Call
 
 // Result covers what began at or after the start of the fault.
 type Result struct {
-	Calls    []Call
+	scenario.Calls
 	Attempts []int // by replica
 	Dials    int
 }
@@ -97,7 +92,7 @@ func (s Scenario) Run(rate int, opts ...grpc.DialOption) (result Result, err err
 		_, err := client.Unary(ctx, &testpb.Request{})
 		return err
 	})
-	result = Result{Calls: calls[rate*int(Healthy/time.Second):], Attempts: make([]int, s.Replicas)}
+	result = Result{Calls: calls.StartingFrom(Healthy), Attempts: make([]int, s.Replicas)}
 	for i, server := range fleet.Servers {
 		result.Attempts[i] = len(slices.DeleteFunc(server.Attempts(), func(a testserver.Attempt) bool { return a.At.Before(fault) }))
 	}
@@ -121,41 +116,8 @@ func Draw(replica int, a testserver.Attempt) float64 {
 }
 
 // Load starts rate calls a second for d, each with a 10 s deadline, and waits for them all.
-func Load(rate int, d time.Duration, call func(ctx context.Context, i int) error) []Call {
-	calls := make([]Call, int(d.Seconds()*float64(rate)))
-	var running sync.WaitGroup
-	for i := range calls {
-		running.Go(func() {
-			start := time.Now()
-			ctx, cancel := context.WithTimeout(context.Background(), deadline)
-			defer cancel()
-			err := call(ctx, i)
-			calls[i] = Call{Took: time.Since(start), Err: err}
-		})
-		time.Sleep(time.Second / time.Duration(rate))
-	}
-	running.Wait()
-	return calls
-}
-
-// Failed returns how many calls failed, and what share that is.
-func (r Result) Failed() (count int, share float64) {
-	for _, c := range r.Calls {
-		if c.Err != nil {
-			count++
-		}
-	}
-	return count, float64(count) / float64(len(r.Calls))
-}
-
-// Percentile returns the time within which p percent of the calls ended.
-func (r Result) Percentile(p int) time.Duration {
-	var times []time.Duration
-	for _, c := range r.Calls {
-		times = append(times, c.Took)
-	}
-	slices.Sort(times)
-	return times[len(times)*p/100]
+func Load(rate int, d time.Duration, call func(ctx context.Context, i int) error) scenario.Calls {
+	return scenario.Load{Rate: rate, For: d}.Run(time.Now(), call)
 }
 
 // Share returns a replica's attempts as a part of an even share of the calls.

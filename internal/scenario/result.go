@@ -5,16 +5,10 @@ import (
 	"time"
 )
 
-// Call is the record of one call. Times count from the start of the fault.
-type Call struct {
-	Start, Took time.Duration
-	Err         error
-}
-
-// Result is the record of a whole run.
+// Result is the record of a whole run. Times count from the start of the fault.
 type Result struct {
 	From, To time.Duration // as in [Scenario]
-	Calls    []Call
+	Calls    Calls
 	Arrivals []time.Duration // of attempts, at the last server or its proxy
 }
 
@@ -24,19 +18,10 @@ func (r Result) Since(d time.Duration) Result {
 	return r
 }
 
-func (r Result) measured() []Call {
-	return r.Calls[slices.IndexFunc(r.Calls, func(c Call) bool { return c.Start >= r.From }):]
-}
+func (r Result) measured() Calls { return r.Calls.StartingFrom(r.From) }
 
 // Failed returns how many of the measured calls failed, and what share that is.
-func (r Result) Failed() (count int, share float64) {
-	for _, c := range r.measured() {
-		if c.Err != nil {
-			count++
-		}
-	}
-	return count, float64(count) / float64(len(r.measured()))
-}
+func (r Result) Failed() (count int, share float64) { return r.measured().Failed() }
 
 // ExtraLoad returns the attempts beyond one per measured call, as a share of those calls.
 func (r Result) ExtraLoad() float64 {
@@ -60,11 +45,4 @@ func (r Result) PeakLoad() float64 {
 func (r Result) P99() time.Duration { return r.Percentile(99) }
 
 // Percentile returns the time within which p percent of the measured calls ended.
-func (r Result) Percentile(p int) time.Duration {
-	var times []time.Duration
-	for _, c := range r.measured() {
-		times = append(times, c.Took)
-	}
-	slices.Sort(times)
-	return times[len(times)*p/100]
-}
+func (r Result) Percentile(p int) time.Duration { return r.measured().Percentile(p) }

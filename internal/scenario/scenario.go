@@ -5,7 +5,6 @@ package scenario
 import (
 	"context"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
@@ -19,7 +18,6 @@ const (
 	// Healthy is how long a scenario runs before its fault.
 	Healthy = 10 * time.Second
 
-	deadline   = 10 * time.Second
 	answerTime = 2 * time.Millisecond
 )
 
@@ -131,31 +129,24 @@ func (s Scenario) script(rate int, fault time.Time) testserver.Script {
 	}
 }
 
-func (s Scenario) load(rate int, fault time.Time, callers []testpb.TestServiceClient) []Call {
-	steady := int((Healthy + s.To).Seconds() * float64(rate))
+func (s Scenario) load(rate int, fault time.Time, callers []testpb.TestServiceClient) (measured Calls) {
+	load := Load{Rate: rate, For: Healthy + s.To}
 	if s.burst > 0 {
-		steady = int(Healthy.Seconds()) * rate
+		load.For, load.Burst = Healthy, s.burst
 	}
-	record := make([]Call, steady+s.burst)
-	var calls sync.WaitGroup
-	for i := range record {
-		calls.Go(func() {
-			caller, start := callers[i%len(callers)], time.Now()
-			ctx, cancel := context.WithTimeout(context.Background(), deadline)
-			defer cancel()
-			var err error
-			if s.neighbour && i%2 == 1 {
-				_, _ = caller.Get(ctx, &testpb.Request{})
-				start = time.Time{}
-			} else {
-				_, err = caller.Unary(ctx, &testpb.Request{})
-			}
-			record[i] = Call{Start: start.Sub(fault), Took: time.Since(start), Err: err}
-		})
-		if i < steady {
-			time.Sleep(time.Until(fault.Add(time.Duration(i+1)*time.Second/time.Duration(rate) - Healthy)))
+	toNeighbour := func(i int) bool { return s.neighbour && i%2 == 1 }
+	calls := load.Run(fault, func(ctx context.Context, i int) error {
+		call := callers[i%len(callers)].Unary
+		if toNeighbour(i) {
+			call = callers[i%len(callers)].Get
+		}
+		_, err := call(ctx, &testpb.Request{})
+		return err
+	})
+	for i, c := range calls {
+		if !toNeighbour(i) {
+			measured = append(measured, c)
 		}
 	}
-	calls.Wait()
-	return slices.DeleteFunc(record, func(c Call) bool { return c.Start < -Healthy })
+	return measured
 }

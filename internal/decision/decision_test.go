@@ -35,7 +35,7 @@ type inputs struct {
 	outage *Outage
 }
 
-func emptyBudget(in *inputs) { in.Policy.Budget = &Terms{} }
+func emptyBudget(in *inputs) { in.Budget = &Terms{} }
 
 func TestDecide(t *testing.T) {
 	down := func(since time.Duration) *Outage { return &Outage{Start: t0.Add(-since)} }
@@ -62,7 +62,7 @@ func TestDecide(t *testing.T) {
 		"last attempt":          {func(in *inputs) { in.Attempts = 3 }, stop(ErrMaxAttempts)},
 		"deadline too near":     {func(in *inputs) { in.Deadline = t0.Add(100 * ms) }, Verdict{Reason: ErrDeadlineTooNear, Cause: ByBackoff}},
 		"empty budget":          {emptyBudget, stop(ErrBudgetExhausted)},
-		"no budget":             {func(in *inputs) { in.Policy.Budget = nil }, backoff},
+		"no budget":             {func(in *inputs) { in.Budget = nil }, backoff},
 		"beside other hedges":   {func(in *inputs) { emptyBudget(in); in.OthersRunning = true }, Verdict{Action: Retry, Cause: ByBackoff}},
 
 		"told to stop":          {func(in *inputs) { in.Pushback.Kind = DoNotRetry }, stop(ErrPushback)},

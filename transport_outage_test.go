@@ -23,13 +23,15 @@ func TestTransportAndDoSurviveOutages(t *testing.T) {
 					if os.Getenv("CI_SLOW") == "" && (target.To > 10*time.Second || clients > 1) {
 						t.Skip("set CI_SLOW to run it")
 					}
+					limits := target.For(clients)
 					if name == "Transport" && clients > 1 && target.Name == "Twice capacity, 503" {
-						// Each success releases calls that wait for a backend, past the budget.
-						t.Skip("a known miss, which bench/httpretry reports")
+						// A bare 503 is taken for a missing backend, whose calls keep a retry. That
+						// misses the target, as bench/run reports, and must not get worse.
+						limits = httpscenario.Limits{Failed: 0.8, ExtraLoad: 0.5}
 					}
 					result, err := target.Run(httpscenario.Rate, clients, client)
 					require.NoError(t, err)
-					assert.NoError(t, target.For(clients).Check(result))
+					assert.NoError(t, limits.Check(result))
 					assert.Positive(t, result.ExtraLoad(), "the server saw retries")
 				})
 			}

@@ -130,6 +130,7 @@ func drip(code int, line string, pause time.Duration) http.HandlerFunc {
 			case <-req.Context().Done():
 			}
 		}
+		abortResponse(w, req) // returning would end the body, and a leaving client might still read that
 	}
 }
 

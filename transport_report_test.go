@@ -16,7 +16,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
 	"github.com/grpcretry/grpcretry/internal/testserver"
@@ -57,6 +59,8 @@ func TestTransportReportsNoPathQueryOrCredentials(t *testing.T) {
 		"a lost connection": quoting(io.EOF),
 		"a terminal error":  quoting(errors.New("secret-token refused")),
 		"a context's error": quoting(context.Canceled),
+		"a gRPC status":     quoting(status.Error(codes.Unavailable, "no token for "+address)),
+		"a terminal status": quoting(status.Error(codes.PermissionDenied, "secret-token refused")),
 		"a timeout": func(req *http.Request) (*http.Response, error) {
 			<-req.Context().Done()
 			return quoting(errors.New("secret"))(req)

@@ -17,6 +17,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
 	"github.com/grpcretry/grpcretry/internal/httpscenario"
@@ -267,6 +269,7 @@ func TestTransportLeavesOtherErrorsUntouched(t *testing.T) {
 	}{
 		"an unknown host": {err: &net.DNSError{Name: "example.com", IsNotFound: true}},
 		"the base's own":  {err: errors.New("no token")},
+		"a gRPC status":   {err: status.Error(codes.PermissionDenied, "no token")},
 		"disabled":        {err: io.EOF, opts: options{grpcretry.Disable()}},
 	} {
 		runInSynctest(t, name, func(t *testing.T) {

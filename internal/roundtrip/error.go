@@ -10,28 +10,42 @@ import (
 	"net/url"
 	"syscall"
 
+	"google.golang.org/grpc/status"
+
 	"github.com/grpcretry/grpcretry/internal/lost"
 )
 
 // Error is a RoundTripper's error, fit to be classified and logged.
 type Error struct {
-	Cause error
-	text  string
+	Cause  error
+	text   string
+	status error // the gRPC status within Cause, if any, with text as its message
 }
 
 // Redact gives cause a text from a fixed vocabulary. Its own may quote the URL, a
 // header or the server's bytes, and no search for those could be sure to find them all.
-func Redact(cause error) *Error { return &Error{cause, describe(cause)} }
+func Redact(cause error) *Error {
+	e := &Error{Cause: cause, text: describe(cause)}
+	if st, ok := status.FromError(cause); ok { // as from a base that gets its tokens by gRPC
+		redacted := st.Proto()
+		redacted.Message = e.text
+		e.status = status.ErrorProto(redacted)
+	}
+	return e
+}
 
 // Revealed returns e with the text of its cause, for the caller.
-func (e *Error) Revealed() *Error { return &Error{e.Cause, e.Cause.Error()} }
+func (e *Error) Revealed() *Error { return &Error{Cause: e.Cause, text: e.Cause.Error()} }
 
 func (e *Error) Error() string { return e.text }
 
-// Unwrap adds a plainer error to a cause, such as io.EOF, that is known for a lost
-// connection only by the *url.Error that an http.Client has yet to put around it.
+// Unwrap returns the cause. Some causes, such as io.EOF, count as a lost connection
+// only inside the *url.Error that an http.Client adds later, so it adds an error
+// that counts as one by itself.
 func (e *Error) Unwrap() []error {
 	switch {
+	case e.status != nil:
+		return []error{e.status, e.Cause} // first, since a logger prints the first status that it finds
 	case !isLost(e.Cause) || lost.Connection(e.Cause):
 		return []error{e.Cause}
 	case isTimeout(e.Cause):

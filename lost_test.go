@@ -117,12 +117,6 @@ func serverConn(req *http.Request) net.Conn { return req.Context().Value(serverC
 func closeConnection(_ http.ResponseWriter, req *http.Request) { _ = serverConn(req).Close() }
 func abortResponse(http.ResponseWriter, *http.Request)         { panic(http.ErrAbortHandler) }
 
-// neverAnswer aborts, since a handler that returned would complete its response.
-func neverAnswer(_ http.ResponseWriter, req *http.Request) {
-	<-req.Context().Done()
-	panic(http.ErrAbortHandler)
-}
-
 func inMidBody(fault http.HandlerFunc) http.HandlerFunc {
 	return func(w http.ResponseWriter, req *http.Request) {
 		_, _ = io.WriteString(w, "half")
@@ -220,7 +214,7 @@ func (l lateErrors) Read(p []byte) (int, error) {
 }
 
 func TestDoRetriesATransportTimeout(t *testing.T) {
-	for text, fault := range map[string]http.HandlerFunc{"while awaiting headers": neverAnswer, "while reading body": inMidBody(neverAnswer)} {
+	for text, fault := range map[string]http.HandlerFunc{"while awaiting headers": keepSilent, "while reading body": inMidBody(keepSilent)} {
 		eachHTTPVersion(t, "Client.Timeout "+text, func(t *testing.T, http2 bool) {
 			r := newWebRig(t, http2, fault)
 			r.client = &http.Client{Timeout: time.Second, Transport: lateErrors{RoundTripper: r.transport}}
@@ -229,7 +223,7 @@ func TestDoRetriesATransportTimeout(t *testing.T) {
 		})
 	}
 	eachHTTPVersion(t, "ResponseHeaderTimeout", func(t *testing.T, http2 bool) {
-		r := newWebRig(t, http2, neverAnswer)
+		r := newWebRig(t, http2, keepSilent)
 		r.transport.ResponseHeaderTimeout = time.Second
 		r.assertRetried(t, "timeout awaiting response headers", 2)
 	})
@@ -326,7 +320,7 @@ func TestDoDoesNotRetryALastingHTTPFailure(t *testing.T) {
 }
 
 func TestTheCallersDeadlineStopsAnHTTPRequest(t *testing.T) {
-	for name, fault := range map[string]http.HandlerFunc{"dial": nil, "headers": neverAnswer, "body": inMidBody(neverAnswer)} {
+	for name, fault := range map[string]http.HandlerFunc{"dial": nil, "headers": keepSilent, "body": inMidBody(keepSilent)} {
 		eachHTTPVersion(t, name, func(t *testing.T, http2 bool) {
 			r := newWebRig(t, http2, fault)
 			r.client.Timeout = time.Minute

@@ -13,7 +13,7 @@ import (
 	"github.com/grpcretry/grpcretry/internal/roundtrip"
 )
 
-// An httpCall turns the attempts of one request into failures. Its method is
+// An httpCall turns the attempts of one request into failures. Its call.method is
 // empty, so that all requests to a host share one budget and one outage.
 type httpCall struct {
 	call
@@ -26,7 +26,7 @@ type httpCall struct {
 	resp   *http.Response   // kept until another attempt starts
 	failed *failure         // nil if it succeeded
 
-	cancelCall context.CancelFunc // taken from call.end, since the timeout covers the body
+	cancelCall context.CancelFunc // call.cancel, moved here so that the timeout outlives run and covers the body
 	leaveHost  func()             // set once a dial has failed
 }
 
@@ -81,7 +81,7 @@ func (h *httpCall) send(body io.ReadCloser) (timedOut bool, err error) {
 	if timeout != nil {
 		roundtrip.AfterClose(resp, timeout.cancel)
 	}
-	if resp.Request != nil && resp.Request.URL == h.req.URL { // a copy, whose context may end
+	if resp.Request != nil && resp.Request.URL == h.req.URL { // our copy, whose context may end
 		resp.Request = h.req
 	}
 	h.resp = resp
@@ -146,7 +146,7 @@ func (h *httpCall) failureOfStatus() *failure {
 // complete fills in what errors and statuses have in common, and has f classified.
 func (h *httpCall) complete(f *failure) {
 	f.Method, f.Number, f.Peer = h.httpMethod, h.state.Attempts, h.trace.Peer()
-	// That a write may have run is the more useful reason, where both hold.
+	// A write that may have run ends on ErrMaybeSent, which says more than ErrCommitted.
 	maybeSent := (f.Unrepeatable || h.policy.AtMostOnce) && !f.Unsent
 	f.Committed = !maybeSent && !h.body.TakeBack(f.Unsent)
 	h.examine(f, time.Now())

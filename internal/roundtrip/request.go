@@ -50,8 +50,8 @@ func (b *RequestBody) Finish() {
 	}
 }
 
-// A loan puts off the Close of a body that is still unread, since a RoundTripper
-// closes it even when the dial fails.
+// A loan is one attempt's use of a body that has no GetBody. A RoundTripper closes
+// the body even when the dial fails, so Close is put off while the body is unread.
 type loan struct {
 	body io.ReadCloser
 

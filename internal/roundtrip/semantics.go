@@ -12,7 +12,7 @@ import (
 	"github.com/grpcretry/grpcretry/internal/decision"
 )
 
-// idempotent has every standard method.
+// idempotent says, for every standard method, whether it is.
 var idempotent = map[string]bool{
 	http.MethodGet: true, http.MethodHead: true, http.MethodOptions: true, http.MethodTrace: true,
 	http.MethodPut: true, http.MethodDelete: true,

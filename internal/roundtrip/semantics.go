@@ -12,22 +12,26 @@ import (
 	"github.com/grpcretry/grpcretry/internal/decision"
 )
 
-// idempotent says, for every standard method, whether it is.
-var idempotent = map[string]bool{
-	http.MethodGet: true, http.MethodHead: true, http.MethodOptions: true, http.MethodTrace: true,
-	http.MethodPut: true, http.MethodDelete: true,
-	http.MethodPost: false, http.MethodPatch: false, http.MethodConnect: false,
-}
-
 // IsStandardMethod reports whether method is one of net/http's nine.
 func IsStandardMethod(method string) bool {
-	_, ok := idempotent[method]
-	return ok
+	return isIdempotentMethod(method) || method == http.MethodPost || method == http.MethodPatch || method == http.MethodConnect
 }
 
 // IsIdempotent reports whether a server may safely get a request twice.
 func IsIdempotent(method string, header http.Header) bool {
-	return idempotent[method] || header.Get("Idempotency-Key") != ""
+	if isIdempotentMethod(method) {
+		return true
+	}
+	key := header["Idempotency-Key"] // Get would check the name's case on every POST
+	return len(key) > 0 && key[0] != ""
+}
+
+func isIdempotentMethod(method string) bool {
+	switch method {
+	case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, http.MethodPut, http.MethodDelete:
+		return true
+	}
+	return false
 }
 
 // RetryAfter returns the delay in a response's header, if it has a valid one. A date

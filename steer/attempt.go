@@ -31,9 +31,9 @@ type attempt struct {
 // A fault is what was wrong with an attempt.
 type fault struct {
 	symptom string
-	// grave is set if it is a bad sign even with no other replica to compare with.
-	// A stream's silence is not, since a balancer cannot see its messages.
-	grave bool
+	// replaceAfter is how long such faults must go on, with no answer between them,
+	// for a new connection to be worth trying. It is zero if they never show that.
+	replaceAfter time.Duration
 }
 
 const (
@@ -41,6 +41,27 @@ const (
 	hanging = "hanging"
 	slow    = "slow"
 )
+
+// hang is the fault of an attempt that has not ended in time. Messages may have
+// come if it is a stream, since a balancer cannot see them.
+func hang(mayHaveAnswered bool) fault {
+	if mayHaveAnswered {
+		return fault{symptom: hanging}
+	}
+	return fault{hanging, longOutage}
+}
+
+// failure is the fault of an attempt whose status blames the server.
+func failure(st *status.Status) fault {
+	switch {
+	case strings.HasPrefix(st.Message(), "grpc: "): // a complaint about a message, such as bad UTF-8
+		return fault{symptom: failing}
+	case st.Code() == codes.Unavailable:
+		return fault{failing, shortOutage}
+	default: // healthy handlers also give these for bad requests
+		return fault{failing, longOutage}
+	}
+}
 
 // done judges the attempt by how it ended.
 func (a *attempt) done(info balancer.DoneInfo) {
@@ -58,7 +79,7 @@ func (a *attempt) done(info balancer.DoneInfo) {
 	switch code := st.Code(); code {
 	case codes.Canceled, codes.DeadlineExceeded:
 		if a.waitedInVain(code, now) {
-			r.strike(a, fault{hanging, !a.method.streams && !info.BytesReceived}, now, a.call)
+			r.strike(a, hang(a.method.streams || info.BytesReceived), now, a.call)
 		}
 	case codes.Unavailable, codes.Internal, codes.DataLoss:
 		if a.method.streams && now-a.start >= settledStream {
@@ -66,15 +87,15 @@ func (a *attempt) done(info balancer.DoneInfo) {
 			r.succeed(now, a.call)
 			return
 		}
-		// grpc starts its complaints about a message, such as bad UTF-8, this way.
-		r.strike(a, fault{failing, !strings.HasPrefix(st.Message(), "grpc: ")}, now, a.call)
+		r.strike(a, failure(st), now, a.call)
 	case codes.Unknown, codes.ResourceExhausted:
 		// These may be the caller's fault, but then every replica gives them.
 		r.answered.Store(int64(now))
 		r.strike(a, fault{symptom: failing}, now, a.call)
 	default:
 		r.answered.Store(int64(now))
-		if !r.avoided.Load() {
+		// A refusal may skip the work, and must not make real answers look slow.
+		if !r.avoided.Load() && (code == codes.OK || now > a.due) {
 			a.method.learn(now - a.start)
 		}
 		if now > a.due {

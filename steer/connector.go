@@ -16,13 +16,13 @@ type connector struct {
 	opts    balancer.BuildOptions
 	replica *replica
 
-	// down is held for calls into a pickfirst, which may call back and take up.
-	down   sync.Mutex
+	// callMu is held for calls into a pickfirst, which may call back and take stateMu.
+	callMu sync.Mutex
 	config balancer.ClientConnState
 	next   *link // the replacement, while it connects
 	closed bool
 
-	up      sync.Mutex
+	stateMu sync.Mutex
 	current *link  // written under both locks
 	address string // likewise
 }
@@ -32,7 +32,7 @@ type link struct {
 	balancer.ClientConn
 	connector *connector
 	pickfirst balancer.Balancer
-	state     balancer.State // guarded by connector.up
+	state     balancer.State // guarded by connector.stateMu
 }
 
 func newConnector(parent balancer.ClientConn, opts balancer.BuildOptions, p *pool) *connector {
@@ -48,13 +48,13 @@ func (c *connector) newLink() *link {
 }
 
 func (c *connector) UpdateClientConnState(config balancer.ClientConnState) error {
-	c.down.Lock()
-	defer c.down.Unlock()
+	c.callMu.Lock()
+	defer c.callMu.Unlock()
 	c.config = config
 	if addresses := config.ResolverState.Endpoints[0].Addresses; len(addresses) > 0 {
-		c.up.Lock()
+		c.stateMu.Lock()
 		c.address = addresses[0].Addr
-		c.up.Unlock()
+		c.stateMu.Unlock()
 	}
 	if c.next != nil {
 		_ = c.next.pickfirst.UpdateClientConnState(config) // current gives the same error
@@ -63,14 +63,14 @@ func (c *connector) UpdateClientConnState(config balancer.ClientConnState) error
 }
 
 func (c *connector) ResolverError(err error) {
-	c.down.Lock()
-	defer c.down.Unlock()
+	c.callMu.Lock()
+	defer c.callMu.Unlock()
 	c.current.pickfirst.ResolverError(err)
 }
 
 func (c *connector) ExitIdle() {
-	c.down.Lock()
-	defer c.down.Unlock()
+	c.callMu.Lock()
+	defer c.callMu.Unlock()
 	c.current.pickfirst.ExitIdle()
 }
 
@@ -78,8 +78,8 @@ func (c *connector) ExitIdle() {
 func (*connector) UpdateSubConnState(balancer.SubConn, balancer.SubConnState) {}
 
 func (c *connector) Close() {
-	c.down.Lock()
-	defer c.down.Unlock()
+	c.callMu.Lock()
+	defer c.callMu.Unlock()
 	c.closed = true
 	c.current.pickfirst.Close()
 	if c.next != nil {
@@ -91,41 +91,45 @@ func (c *connector) Close() {
 // replace starts to dial a new connection.
 func (c *connector) replace() {
 	c.parent.ResolveNow(resolver.ResolveNowOptions{}) // the servers may have moved
-	c.down.Lock()
-	defer c.down.Unlock()
-	if !c.closed && c.next == nil {
-		c.next = c.newLink()
-		_ = c.next.pickfirst.UpdateClientConnState(c.config) // current has accepted it
+	c.callMu.Lock()
+	defer c.callMu.Unlock()
+	if c.closed {
+		return
 	}
+	if c.next != nil {
+		c.next.pickfirst.Close() // it has had a whole pause, so it may have reached a frozen server
+	}
+	c.next = c.newLink()
+	_ = c.next.pickfirst.UpdateClientConnState(c.config) // current has accepted it
 }
 
 func (l *link) UpdateState(state balancer.State) {
 	c := l.connector
-	c.up.Lock()
-	defer c.up.Unlock()
+	c.stateMu.Lock()
+	defer c.stateMu.Unlock()
 	l.state = state
 	if l == c.current {
 		c.publishLocked()
 	} else if state.ConnectivityState != connectivity.Connecting {
-		go c.finishReplacing(l) // the lock order forbids taking down here
+		go c.finishReplacing(l) // the lock order forbids taking callMu here
 	}
 }
 
 // finishReplacing switches to l if it is ready, and else gives it up. Closing a
 // pickfirst drains its connection, so running calls finish.
 func (c *connector) finishReplacing(l *link) {
-	c.down.Lock()
-	defer c.down.Unlock()
+	c.callMu.Lock()
+	defer c.callMu.Unlock()
 	if l != c.next {
 		return
 	}
 	c.next = nil
-	c.up.Lock()
+	c.stateMu.Lock()
 	if l.state.ConnectivityState == connectivity.Ready {
 		c.current, l = l, c.current
 		c.publishLocked()
 	}
-	c.up.Unlock()
+	c.stateMu.Unlock()
 	l.pickfirst.Close()
 }
 

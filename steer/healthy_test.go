@@ -2,6 +2,7 @@ package steer_test
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"testing"
 	"time"
@@ -115,6 +116,7 @@ func TestHealthyTrafficTriggersNothing(t *testing.T) {
 		{name: "quiet streams after short ones", order: after(20, order{method: stream, takes: 2 * ms}, order{method: stream, takes: time.Hour})},
 		{name: "streams that a proxy cuts", order: after(0, quick, order{method: stream, takes: 6 * time.Second, code: codes.Internal})},
 		{name: "NotFound", order: everyThird(order{method: unary, takes: 2 * ms, code: codes.NotFound})},
+		{name: "slow calls after quick refusals", order: after(20, order{method: unary, takes: 2 * ms, code: codes.Unauthenticated}, order{method: unary, takes: 8 * time.Second})},
 		{name: "InvalidArgument alone", order: after(20, quick, order{method: unary, takes: 2 * ms, code: codes.InvalidArgument})},
 		{name: "Unknown for bad requests", order: everyThird(order{method: unary, takes: 2 * ms, code: codes.Unknown})},
 		{name: "a spent quota", order: after(20, quick, order{method: unary, takes: 2 * ms, code: codes.ResourceExhausted})},
@@ -157,6 +159,59 @@ func TestAReplicaThatAloneGivesTheCallersErrorsIsNotSick(t *testing.T) {
 			failed, counts := s.load(100, 3*time.Second, s.unary)
 			assert.Equal(t, 100, failed)
 			assert.Equal(t, []int{100, 100, 100}, counts)
+		})
+	}
+}
+
+func TestQuickRefusalsDoNotMakeRealAnswersLookSlow(t *testing.T) {
+	for _, code := range []codes.Code{codes.Unimplemented, codes.NotFound, codes.PermissionDenied} {
+		runInSynctest(t, code.String(), func(t *testing.T) {
+			s := serve(t, 2, func(replica int, _ attempt) step {
+				return []step{testserver.Fail(code), {Delay: 100 * time.Millisecond}}[replica]
+			})
+			failed, counts := s.load(50, 6*time.Second, s.unary)
+			assert.Equal(t, 150, failed)
+			assert.Equal(t, []int{150, 150}, counts)
+		})
+	}
+}
+
+func TestBadRequestsInStepWithTheRotationAvoidNoReplica(t *testing.T) {
+	good := order{method: testpb.TestService_Unary_FullMethodName, takes: 30 * time.Millisecond}
+	for name, bad := range map[string]order{
+		"Internal":          {method: good.method, takes: good.takes, code: codes.Internal},
+		"ResourceExhausted": {method: good.method, takes: good.takes, code: codes.ResourceExhausted},
+		"slow":              {method: good.method, takes: time.Second},
+	} {
+		for _, c := range []struct{ replicas, every int }{{2, 2}, {4, 2}, {6, 2}, {6, 3}, {8, 4}, {9, 3}} {
+			runInSynctest(t, fmt.Sprintf("%s, one in %d on %d", name, c.every, c.replicas), func(t *testing.T) {
+				s := serve(t, c.replicas, obey)
+				_, counts := s.load(200, 3*time.Second, func(ctx context.Context, i int) error {
+					if i%c.every == c.every-1 {
+						return bad.send(ctx, s)
+					}
+					return good.send(ctx, s)
+				})
+				assert.Empty(t, s.log.lines())
+				assertEven(t, counts, 0.1)
+			})
+		}
+	}
+}
+
+func TestABatchOfBadRequestsReplacesNoConnection(t *testing.T) {
+	for _, code := range []codes.Code{codes.Internal, codes.DataLoss} {
+		runInSynctest(t, code.String(), func(t *testing.T) {
+			s := servePinned(t, obey)
+			failed, counts := s.load(50, 10*time.Second, func(ctx context.Context, i int) error {
+				o := order{method: testpb.TestService_Unary_FullMethodName, takes: 2 * time.Millisecond, code: code}
+				if i%50 == 0 {
+					o.code = codes.OK // another caller's
+				}
+				return o.send(ctx, s)
+			})
+			assert.Equal(t, 490, failed)
+			assert.Equal(t, []int{500, 0, 0}, counts)
 		})
 	}
 }

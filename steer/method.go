@@ -2,12 +2,10 @@ package steer
 
 import (
 	"math/rand/v2"
-	"strings"
 	"sync/atomic"
 	"time"
 
-	"google.golang.org/protobuf/reflect/protoreflect"
-	"google.golang.org/protobuf/reflect/protoregistry"
+	"github.com/grpcretry/grpcretry/internal/protoinfo"
 )
 
 // An attempt is late after lateFactor times its method's usual time, but not
@@ -26,19 +24,28 @@ type method struct {
 	// Each method has its own rotation. With a shared one, a loop over three
 	// methods would send the slow one to the same of three replicas every time.
 	turn  atomic.Uint64
-	usual atomic.Int64 // a time.Duration, zero until the first answer
+	usual atomic.Int64 // a time.Duration, zero until the first success
+
+	shiftedAt time.Duration // guarded by pool.mu
 }
 
 func newMethod(name string) *method {
-	fullName := strings.ReplaceAll(strings.TrimPrefix(name, "/"), "/", ".")
-	found, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(fullName))
-	desc, ok := found.(protoreflect.MethodDescriptor)
 	m := new(method)
-	if ok {
+	if desc := protoinfo.Method(name); desc != nil {
 		m.streams, m.sendsOnce = desc.IsStreamingClient() || desc.IsStreamingServer(), !desc.IsStreamingClient()
 	}
 	m.turn.Store(uint64(rand.Uint32())) // so that a fleet does not move in step
 	return m
+}
+
+// shiftTurnLocked skips a turn: if every third call is a bad one, the strikes then
+// move to another replica. Attempts picked before the last shift do not shift again,
+// since three shifts would bring the bad calls back.
+func (m *method) shiftTurnLocked(picked, now time.Duration) {
+	if picked >= m.shiftedAt {
+		m.shiftedAt = now
+		m.turn.Add(1)
+	}
 }
 
 // learn steps the usual time towards an answer's. The steps balance where a third

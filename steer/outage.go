@@ -7,9 +7,10 @@ import (
 
 const (
 	// An outage must last this long, times a jitter of 1 to 2, to be more than a blip.
-	minFailingOutage = 350 * time.Millisecond
-	minHangingOutage = 1500 * time.Millisecond
-	// It must also have from 10 to 270 strikes, which these bounds give.
+	shortOutage = 350 * time.Millisecond
+	longOutage  = 1500 * time.Millisecond
+	// It must also have too many strikes to be bad luck: 10 at the least of these
+	// usual bad shares, and 270 at the greatest.
 	minUsualShare, maxUsualShare = 0.2, 0.9
 
 	// The pause between replacements, which is also jittered, triples each time.
@@ -19,17 +20,18 @@ const (
 	forgetReplacements = 10 * time.Minute
 )
 
-// An outage is a replica's run of grave faults with no answer of any kind between them.
+// An outage is a replica's run of faults that a new connection might cure, with no
+// answer between them.
 type outage struct {
 	start, last time.Duration
 	strikes     int64
-	symptom     string        // of the last strike
+	fault       fault         // of the last strike
 	answered    time.Duration // the replica's last answer
 	usualShare  float64       // its bad share then
 }
 
 func (o *outage) note(f fault, now, answered time.Duration, badShare float64) {
-	if !f.grave {
+	if f.replaceAfter == 0 {
 		return
 	}
 	if answered != o.answered {
@@ -39,18 +41,18 @@ func (o *outage) note(f fault, now, answered time.Duration, badShare float64) {
 		o.start = now
 	}
 	o.strikes++
-	o.last, o.symptom = now, f.symptom
+	o.last, o.fault = now, f
 }
 
 // lasting reports whether the outage goes on, and is neither a blip nor bad luck.
 func (o *outage) lasting(answered time.Duration, jitter float64) bool {
-	least, share := minFailingOutage, minUsualShare
-	if o.symptom == hanging {
+	share := minUsualShare
+	if o.fault.symptom == hanging {
 		// With no healthy replica to compare with, the standard is its own past:
 		// long polls are often late, and a run of them means little.
-		least, share = minHangingOutage, min(max(o.usualShare, minUsualShare), maxUsualShare)
+		share = min(max(o.usualShare, minUsualShare), maxUsualShare)
 	}
-	return answered == o.answered && o.last-o.start >= scale(least, jitter) && chance(o.strikes, share) < sickBelow
+	return answered == o.answered && o.last-o.start >= scale(o.fault.replaceAfter, jitter) && chance(o.strikes, share) < sickBelow
 }
 
 // A replacer decides when a pool replaces a connection.

@@ -77,7 +77,8 @@ func (p *pool) othersLocked(r *replica) (badShare float64, ok bool) {
 	return sum / max(count, 1), count > 0
 }
 
-// judgeLocked acts on a strike against r.
+// judgeLocked acts on a strike against r: it avoids r, or else takes back replicas
+// that are now no worse than the rest, and replaces r's connection if all are sick.
 func (p *pool) judgeLocked(r *replica, now time.Duration, witness *route.Call) {
 	if others, ok := p.othersLocked(r); ok && !r.avoided.Load() && chance(r.strikes.Load(), others) < sickBelow {
 		r.avoidLocked(now, witness)

@@ -12,9 +12,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 
 	"github.com/grpcretry/grpcretry/internal/replicas"
 	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testserver"
 	"github.com/grpcretry/grpcretry/steer"
 )
 
@@ -59,7 +61,7 @@ func TestPausesBetweenReplacementsGrowAndStartOver(t *testing.T) {
 }
 
 func TestReplacingGoesOnUntilAHealthyServerIsReached(t *testing.T) {
-	for name, fault := range map[string]step{"failing": replicas.Fail, "hanging": replicas.Hang} {
+	for name, fault := range map[string]step{"failing": replicas.Fail, "hanging": replicas.Hang, "Internal": testserver.Fail(codes.Internal)} {
 		runInSynctest(t, name, func(t *testing.T) {
 			s := replicas.PinnedFailing
 			s.Sick, s.Fault = 2, fault
@@ -116,4 +118,24 @@ func TestNoCallWaitsForAReplacement(t *testing.T) {
 			assert.EqualValues(t, 2, dials.Load())
 		})
 	}
+}
+
+func TestAReplacementThatHangsGivesWayToTheNext(t *testing.T) {
+	runInSynctest(t, "it reaches a frozen server", func(t *testing.T) {
+		fleet := startFleet(t, 3, sickBetween(0, time.Hour, replicas.Fail))
+		var dials, hanging atomic.Int32
+		s := connect(t, fleet, []string{replicas.Virtual}, grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
+			if dials.Add(1) != 2 {
+				return fleet.DialContext(ctx, address)
+			}
+			hanging.Add(1)
+			defer hanging.Add(-1)
+			<-ctx.Done()
+			return nil, ctx.Err()
+		}))
+		s.load(50, 4*time.Second, s.unary)
+		_, counts := s.load(50, time.Second, s.unary)
+		assert.Equal(t, []int{0, 50, 0}, counts)
+		assert.Zero(t, hanging.Load())
+	})
 }

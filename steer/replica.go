@@ -80,7 +80,7 @@ func (r *replica) begin(a *attempt) {
 // first gives a strike if the watched attempt is late.
 func (r *replica) inUse(picking *attempt) bool {
 	if a := r.watched.Load(); a != nil && picking.start > a.due && r.watched.CompareAndSwap(a, nil) {
-		r.strike(a, fault{hanging, !a.method.streams}, picking.start, picking.call)
+		r.strike(a, hang(a.method.streams), picking.start, picking.call)
 	}
 	return !r.avoided.Load()
 }
@@ -110,8 +110,7 @@ func (r *replica) strike(a *attempt, f fault, now time.Duration, witness *route.
 	strikes := min(r.strikes.Load()+1, maxStrikes)
 	r.strikes.Store(strikes)
 	if strikes == turnShiftStrikes {
-		// If every third call is a bad one, the fault now moves to another replica.
-		a.method.turn.Add(1)
+		a.method.shiftTurnLocked(a.start, now)
 	}
 	r.outage.note(f, now, time.Duration(r.answered.Load()), r.badShare())
 	r.setBadShare(r.badShare()*(1-badShareWeight) + badShareWeight)

@@ -42,6 +42,12 @@ func find(name string) (protoreflect.ServiceDescriptor, protoreflect.MethodDescr
 	return service, service.Methods().ByName(protoreflect.Name(methodName))
 }
 
+// Method returns nil for a method that is not registered.
+func Method(name string) protoreflect.MethodDescriptor {
+	_, method := find(name)
+	return method
+}
+
 // Alternatives lists the methods of a registered service that lacks the named
 // one. It reports false if the method exists or the service is unknown.
 func Alternatives(name string) ([]string, bool) {
@@ -65,7 +71,7 @@ func Idempotent(name string) bool {
 	if known, ok := idempotent.Load(name); ok {
 		return known.(bool)
 	}
-	_, method := find(name)
+	method := Method(name)
 	if method == nil {
 		return false
 	}
@@ -79,7 +85,7 @@ func Idempotent(name string) bool {
 // of its own type if that is registered, else an Empty, which keeps what it is
 // given as unknown fields.
 func NewResponse(name string) proto.Message {
-	if _, method := find(name); method != nil {
+	if method := Method(name); method != nil {
 		if t, err := protoregistry.GlobalTypes.FindMessageByName(method.Output().FullName()); err == nil {
 			return t.New().Interface()
 		}

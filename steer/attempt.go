@@ -70,8 +70,9 @@ func (a *attempt) done(info balancer.DoneInfo) {
 	if !info.BytesSent {
 		return
 	}
-	if info.Err == nil && !a.method.sendsOnce && hadNoHeaders(info) {
-		// grpc reports no error for a stream whose failure SendMsg was the first to meet.
+	if info.Err == nil && !a.method.onlyServerStreams && hadNoHeaders(info) {
+		// grpc reports no error for a failure that SendMsg was the first to meet, even
+		// in a unary call. A server stream that is merely empty looks the same.
 		r.strike(a, fault{symptom: failing}, now, a.call)
 		return
 	}

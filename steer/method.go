@@ -18,8 +18,8 @@ const (
 // A method is what a connection knows of one gRPC method, over all replicas.
 type method struct {
 	// As far as the linked protos tell:
-	streams   bool // in either direction
-	sendsOnce bool // the client does not stream
+	streams           bool // in either direction
+	onlyServerStreams bool
 
 	// Each method has its own rotation. With a shared one, a loop over three
 	// methods would send the slow one to the same of three replicas every time.
@@ -32,7 +32,8 @@ type method struct {
 func newMethod(name string) *method {
 	m := new(method)
 	if desc := protoinfo.Method(name); desc != nil {
-		m.streams, m.sendsOnce = desc.IsStreamingClient() || desc.IsStreamingServer(), !desc.IsStreamingClient()
+		m.streams = desc.IsStreamingClient() || desc.IsStreamingServer()
+		m.onlyServerStreams = m.streams && !desc.IsStreamingClient()
 	}
 	m.turn.Store(uint64(rand.Uint32())) // so that a fleet does not move in step
 	return m

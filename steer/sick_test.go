@@ -3,6 +3,7 @@ package steer_test
 import (
 	"context"
 	"fmt"
+	"path"
 	"slices"
 	"sync"
 	"testing"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
 	"github.com/grpcretry/grpcretry"
@@ -20,15 +22,20 @@ import (
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
 
+// failWith takes a moment. A failure that beats a stream's request would look like an empty stream.
+func failWith(code codes.Code) step {
+	return step{Delay: replicas.Fail.Delay, Err: testserver.Fail(code).Err}
+}
+
 func TestASickReplicaIsAvoidedProbedAndTakenBack(t *testing.T) {
 	for _, fault := range []struct {
 		name, symptom string
 		step
 	}{
 		{"Unavailable", "failing", replicas.Fail},
-		{"Internal", "failing", testserver.Fail(codes.Internal)},
-		{"Unknown", "failing", testserver.Fail(codes.Unknown)},
-		{"ResourceExhausted", "failing", testserver.Fail(codes.ResourceExhausted)},
+		{"Internal", "failing", failWith(codes.Internal)},
+		{"Unknown", "failing", failWith(codes.Unknown)},
+		{"ResourceExhausted", "failing", failWith(codes.ResourceExhausted)},
 		{"no answer", "hanging", replicas.Hang},
 		{"100 ms", "slow", step{Delay: 100 * time.Millisecond}},
 	} {
@@ -66,21 +73,26 @@ func TestASickReplicaIsAvoidedProbedAndTakenBack(t *testing.T) {
 }
 
 func TestAFailureThatSendMeetsIsNoSuccess(t *testing.T) {
-	runInSynctest(t, "uploads", func(t *testing.T) {
-		s := serve(t, 3, sickBetween(0, time.Hour, replicas.Fail))
-		failed, counts := s.load(30, 3*time.Second, func(ctx context.Context, _ int) error {
-			stream, err := s.ClientStream(ctx)
-			if err != nil {
-				return err
-			}
-			time.Sleep(10 * time.Millisecond)
-			_ = stream.Send(&testpb.Request{}) // CloseAndRecv has the reason
-			_, err = stream.CloseAndRecv()
-			return err
+	for method, desc := range map[string]*grpc.StreamDesc{
+		testpb.TestService_ClientStream_FullMethodName: {ClientStreams: true},
+		testpb.TestService_Unary_FullMethodName:        {},
+	} {
+		runInSynctest(t, path.Base(method), func(t *testing.T) {
+			s := serve(t, 3, sickBetween(0, time.Hour, replicas.Fail))
+			failed, counts := s.load(30, 3*time.Second, func(ctx context.Context, _ int) error {
+				stream, err := s.conn.NewStream(ctx, desc, method)
+				if err != nil {
+					return err
+				}
+				time.Sleep(10 * time.Millisecond)
+				_ = stream.SendMsg(&testpb.Request{}) // RecvMsg has the reason
+				_ = stream.CloseSend()
+				return stream.RecvMsg(new(testpb.Response))
+			})
+			assert.Equal(t, counts[0], failed)
+			assert.Less(t, failed, 10)
 		})
-		assert.Equal(t, counts[0], failed)
-		assert.Less(t, failed, 10)
-	})
+	}
 }
 
 func TestObserversHearOfChanges(t *testing.T) {

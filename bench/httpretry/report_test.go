@@ -71,7 +71,7 @@ func outageSection(t *testing.T, heading string, clients int) (section string, m
 
 func TestReport(t *testing.T) {
 	if *tablePath == "" {
-		t.Skip("bench/httpretry/run prints the report")
+		t.Skip("bench/run prints the report")
 	}
 	var report strings.Builder
 	var misses []string

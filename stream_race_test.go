@@ -122,27 +122,44 @@ func TestNoOrderOfSendAndReceiveRevivesAStream(t *testing.T) {
 // A nonReentrant stream stands for one with a mutex over its methods.
 type nonReentrant struct {
 	grpc.ClientStream
-	t         *testing.T
-	receiving atomic.Bool
+	t    *testing.T
+	busy atomic.Bool
+}
+
+func (s *nonReentrant) enter() (leave func()) {
+	assert.False(s.t, s.busy.Swap(true), "a method was called from inside another")
+	return func() { s.busy.Store(false) }
+}
+
+func (s *nonReentrant) SendMsg(m any) error {
+	defer s.enter()()
+	return s.ClientStream.SendMsg(m)
 }
 
 func (s *nonReentrant) RecvMsg(m any) error {
-	s.receiving.Store(true)
-	defer s.receiving.Store(false)
+	defer s.enter()()
 	return s.ClientStream.RecvMsg(m)
 }
 
 func (s *nonReentrant) Trailer() metadata.MD {
-	assert.False(s.t, s.receiving.Load(), "Trailer inside RecvMsg")
+	defer s.enter()()
 	return s.ClientStream.Trailer()
 }
 
-func TestALowerStreamIsNotEnteredFromItsOwnRecvMsg(t *testing.T) {
-	runInSynctest(t, "on a cancellation", func(t *testing.T) {
-		r := dialRig(t, testserver.Start(steps()), belowStreams(func(open opening, cc *grpc.ClientConn, opts []grpc.CallOption) (grpc.ClientStream, error) {
+func TestALowerStreamIsNotEnteredTwice(t *testing.T) {
+	guarded := func(t *testing.T) []grpc.DialOption {
+		return belowStreams(func(open opening, cc *grpc.ClientConn, opts []grpc.CallOption) (grpc.ClientStream, error) {
 			stream, err := open(cc, opts...)
 			return &nonReentrant{ClientStream: stream, t: t}, err
-		})...)
+		})
+	}
+	runInSynctest(t, "when grpc's retry runs out in a send", func(t *testing.T) {
+		r := dialRig(t, testserver.Start(always(after(2*time.Minute, down))), append(guarded(t), builtInRetry)...)
+		require.ErrorIs(t, sendAll(r.upload(), 99, 1, 7*time.Second), io.EOF)
+		r.saw(2)
+	})
+	runInSynctest(t, "on a cancellation", func(t *testing.T) {
+		r := dialRig(t, testserver.Start(steps()), guarded(t)...)
 		for range 50 {
 			stream, err := r.Bidi(within(t, ms))
 			require.NoError(t, err)

@@ -66,10 +66,12 @@ func (c *call) begin() error {
 	if c.route != nil {
 		c.route.Context, c.ctx = c.ctx, c.route
 	}
-	c.started = time.Now()
+	c.started = monotonicNow()
 	c.state.Deadline, _ = c.ctx.Deadline()
-	if reason := c.contextError(c.started); reason != nil {
-		return interruptedBy(reason, nil)
+	if c.contextError(c.started) != nil {
+		if reason := c.contextError(time.Now()); reason != nil { // the deadline may be a wall time
+			return interruptedBy(reason, nil)
+		}
 	}
 	if c.policy.AtMostOnce {
 		enclosing(c.ctx).noteAtMostOnceCall()
@@ -77,6 +79,12 @@ func (c *call) begin() error {
 	c.state.Attempts = 1
 	return nil
 }
+
+var programStart = time.Now()
+
+// monotonicNow is for measuring. It reads one clock where time.Now reads two, so its
+// wall time misses any change to the system's.
+func monotonicNow() time.Time { return programStart.Add(time.Since(programStart)) }
 
 // retry carries out the verdict on f. It returns nil when the next attempt should
 // start, and otherwise the call's error.

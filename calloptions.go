@@ -10,12 +10,14 @@ import (
 // callOptions are the caller's. The slice may be shared, so it is only read.
 type callOptions []grpc.CallOption
 
-// haveSettings reports whether any is an option of this package, or nil.
-func (opts callOptions) haveSettings() bool {
-	return slices.ContainsFunc(opts, func(opt grpc.CallOption) bool {
-		_, ours := opt.(Option)
-		return ours || opt == nil
-	})
+// arePlain reports whether there is nothing but what generated code passes.
+func (opts callOptions) arePlain() bool {
+	return len(opts) == 0 || len(opts) == 1 && isStaticMethod(opts[0])
+}
+
+func isStaticMethod(opt grpc.CallOption) bool {
+	_, ok := opt.(grpc.StaticMethodCallOption)
+	return ok
 }
 
 // rules returns the settings among the options that apply to the method.
@@ -32,7 +34,7 @@ func (opts callOptions) rules(rules []*rule, method string) []*rule {
 }
 
 func (opts callOptions) haveStaticMethod() bool {
-	return slices.Contains(opts, grpc.StaticMethod())
+	return slices.ContainsFunc(opts, isStaticMethod)
 }
 
 // outputs says which of grpc's outputs an attempt captures.

@@ -10,6 +10,7 @@ import (
 	"github.com/grpcretry/grpcretry/internal/memo"
 	"github.com/grpcretry/grpcretry/internal/redial"
 	"github.com/grpcretry/grpcretry/internal/target"
+	"github.com/grpcretry/grpcretry/internal/weakmap"
 )
 
 // Retrier is a set of options that can be changed and inspected while calls run,
@@ -18,8 +19,9 @@ import (
 type Retrier struct {
 	settings atomic.Pointer[settings] // nil for the defaults
 
-	doTarget target.Target // what calls of Do share
-	noConn   connection    // what calls with a nil ClientConn share
+	doTarget  target.Target // what calls of Do share
+	usualConn weakmap.Shortcut[grpc.ClientConn, connection]
+	noConn    connection // what calls with a nil ClientConn share
 
 	hosts memo.Map[redial.Host] // what requests through Transport share
 }
@@ -86,5 +88,5 @@ func (r *Retrier) connectionOf(cc *grpc.ClientConn) *connection {
 	if cc == nil {
 		return &r.noConn
 	}
-	return connections.Get(cc, newConnection)
+	return r.usualConn.Get(&connections, cc, newConnection)
 }

@@ -34,7 +34,7 @@ func newUnaryAttempt() unaryAttempt {
 // firstAttempt makes one allocation whatever the call needs. With OnFinish and grpc's
 // copy of the trailer, that keeps a success to three.
 func (u *unaryCall) firstAttempt() unaryAttempt {
-	if len(u.opts) <= 1 && !u.needsExtras() && !u.policy.AtMostOnce {
+	if !u.needsExtras() && !u.policy.AtMostOnce {
 		return newUnaryAttempt()
 	}
 	memory := new(struct {
@@ -47,15 +47,18 @@ func (u *unaryCall) firstAttempt() unaryAttempt {
 }
 
 func (r *Retrier) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) (err error) {
-	u := unaryCall{connection: r.connectionOf(cc), cc: cc, req: message.ApartFrom(reply, req), invoker: invoker}
+	var u unaryCall
+	u.connection, u.cc, u.req, u.invoker = r.connectionOf(cc), cc, message.ApartFrom(reply, req), invoker
 	u.init(ctx, r.policyFor(method), u.connection, cc, method, opts)
 	attempt := u.firstAttempt()
 
-	err = errPanicked // unless the return below replaces it
-	defer func() {
-		u.opts.publish(attempt.capture)
-		u.opts.finish(err)
-	}()
+	if !u.opts.arePlain() {
+		err = errPanicked // unless the return below replaces it
+		defer func() {
+			u.opts.publish(attempt.capture)
+			u.opts.finish(err)
+		}()
+	}
 	blank, isRetry := message.BlankOf(reply), false
 	return u.run(func() (f *failure) {
 		if isRetry {
@@ -118,7 +121,7 @@ type extras struct {
 	route  route.Call
 }
 
-func (c *call) needsExtras() bool { return route.InUse || c.opts.haveSettings() }
+func (c *call) needsExtras() bool { return route.InUse || !c.opts.arePlain() }
 
 func (c *call) use(x *extras) {
 	if rules := c.opts.rules(make([]*rule, 0, 8), c.method); len(rules) > 0 {

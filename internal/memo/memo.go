@@ -3,62 +3,87 @@
 package memo
 
 import (
+	"hash/maphash"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 )
 
 const (
-	// Limit is how many names a Map keeps. Those not asked for lately make room.
-	Limit = 4096
+	// Limit is the most names that a Map keeps. Those not asked for lately make room.
+	Limit = buckets * bucketSize
 	// MaxName is how many bytes of a name count. Longer names share by prefix.
 	MaxName = 512
+
+	buckets, bucketSize = 64, 64
 )
 
-// Map is safe for concurrent use, and finding a name takes no lock. The zero
-// value is ready.
+// Map is safe for concurrent use, and finding a name takes no lock. The zero value
+// is ready. Unlike a sync.Map, it can evict, and it is quick enough for every call.
 type Map[V any] struct {
-	// When recent is full it becomes older, and what older held is dropped.
-	recent, older atomic.Pointer[sync.Map] // string to *V
-
-	mu     sync.Mutex
-	stored int
+	mu    sync.Mutex // for adding
+	table atomic.Pointer[[buckets]bucket[V]]
 }
 
-func load[V any](names *sync.Map, name string) *V {
-	if names != nil {
-		if found, ok := names.Load(name[:min(len(name), MaxName)]); ok {
-			return found.(*V)
-		}
+// A bucket lists its entries from the oldest. The list is replaced, never changed.
+type bucket[V any] struct{ atomic.Pointer[[]*entry[V]] }
+
+type entry[V any] struct {
+	name  string
+	value *V
+	used  atomic.Bool // since it was added, or last spared
+}
+
+var seed = maphash.MakeSeed()
+
+func (b *bucket[V]) entries() []*entry[V] {
+	if list := b.Load(); list != nil {
+		return *list
 	}
 	return nil
 }
 
 // Find returns the value for name, or nil.
 func (m *Map[V]) Find(name string) *V {
-	if value := load[V](m.recent.Load(), name); value != nil {
-		return value
+	table := m.table.Load()
+	if table == nil {
+		return nil
 	}
-	return load[V](m.older.Load(), name)
+	name = name[:min(len(name), MaxName)]
+	for _, e := range table[maphash.String(seed, name)%buckets].entries() {
+		if e.name == name {
+			if !e.used.Load() {
+				e.used.Store(true)
+			}
+			return e.value
+		}
+	}
+	return nil
 }
 
 // Get returns the value for name, calling create if there is none.
 func (m *Map[V]) Get(name string, create func() *V) *V {
-	if value := load[V](m.recent.Load(), name); value != nil {
+	if value := m.Find(name); value != nil {
 		return value
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	value := m.Find(name)
-	if value == nil {
-		value = create()
+	if value := m.Find(name); value != nil {
+		return value
 	}
-	if m.stored%(Limit/2) == 0 {
-		m.older.Store(m.recent.Load())
-		m.recent.Store(new(sync.Map))
+	if m.table.Load() == nil {
+		m.table.Store(new([buckets]bucket[V]))
 	}
 	// A clone, since name may be a slice of something far larger.
-	m.recent.Load().Store(strings.Clone(name[:min(len(name), MaxName)]), value)
-	m.stored++
-	return value
+	added := &entry[V]{name: strings.Clone(name[:min(len(name), MaxName)]), value: create()}
+	b := &m.table.Load()[maphash.String(seed, added.name)%buckets]
+	list := slices.Clone(b.entries())
+	if len(list) == bucketSize {
+		// The oldest goes, but one that has been used moves to the back instead.
+		spared := max(0, slices.IndexFunc(list, func(e *entry[V]) bool { return !e.used.Swap(false) }))
+		list = append(list[spared+1:], list[:spared]...)
+	}
+	b.Store(new(append(list, added)))
+	return added.value
 }

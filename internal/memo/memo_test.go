@@ -22,8 +22,7 @@ func TestAFloodOfNamesEvictsOnlyTheIdle(t *testing.T) {
 			kept++
 		}
 	}
-	assert.Less(t, kept, Limit)
-	assert.GreaterOrEqual(t, kept, Limit/2-1)
+	assert.Equal(t, Limit-1, kept)
 }
 
 func TestOnlyTheStartOfALongNameIsKept(t *testing.T) {

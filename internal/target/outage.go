@@ -62,6 +62,7 @@ func (t *Target) Unreachable(p *decision.Policy, started time.Time, awaitReady f
 // NoBackend returns the outage of a method whose proxy has no backend for it, or
 // nil if the policy has no wait for it. [Target.Served] ends it.
 func (t *Target) NoBackend(name string, p *decision.Policy, now time.Time) *Outage {
+	set(&t.proxied)
 	slot := t.services.Get(serviceOf(name), func() *outageSlot { return new(outageSlot) })
 	o, _ := t.meet(slot, p, decision.Outage{Start: now, Startup: !t.served.Load(), Proxied: true})
 	return o

@@ -16,6 +16,7 @@ import (
 type Target struct {
 	reached atomic.Bool // an attempt has been sent, if only to a proxy
 	served  atomic.Bool // an attempt has succeeded
+	proxied atomic.Bool // a proxy has said that it has no backend
 
 	// State for a name begins with its first failure.
 	methods  memo.Map[method]
@@ -58,6 +59,9 @@ func (t *Target) Reached() { set(&t.reached) }
 // ends a proxy's outage, unless it is an older attempt that a stopping server finished.
 func (t *Target) Served(name string, started time.Time) {
 	set(&t.served)
+	if !t.proxied.Load() {
+		return
+	}
 	if slot := t.services.Find(serviceOf(name)); slot != nil {
 		if o := slot.Load(); o != nil && o.over.Err() == nil && !started.Before(o.state.Start) {
 			o.end()

@@ -6,6 +6,7 @@ import (
 	"reflect"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"weak"
 )
 
@@ -21,20 +22,41 @@ type entry[K, V any] struct {
 	value *V
 }
 
+// A Shortcut remembers one entry, for an owner who nearly always asks for the same.
+// The zero value is ready.
+type Shortcut[K, V any] struct{ entry atomic.Pointer[entry[K, V]] }
+
+// Get is m.Get. It keeps to its first key while that lives, so other keys cost no write.
+func (s *Shortcut[K, V]) Get(m *Map[K, V], key *K, create func(*K) *V) *V {
+	var known *K
+	if e := s.entry.Load(); e != nil {
+		if known = e.key.Value(); known == key {
+			return e.value
+		}
+	}
+	e := m.entry(key, create)
+	if known == nil {
+		s.entry.Store(e)
+	}
+	return e.value
+}
+
 // Get returns the value for a non-nil key, calling create if there is none.
-func (m *Map[K, V]) Get(key *K, create func(*K) *V) *V {
+func (m *Map[K, V]) Get(key *K, create func(*K) *V) *V { return m.entry(key, create).value }
+
+func (m *Map[K, V]) entry(key *K, create func(*K) *V) *entry[K, V] {
 	address := reflect.ValueOf(key).Pointer()
 	for {
 		if found, ok := m.entries.Load(address); ok {
 			if e := found.(*entry[K, V]); e.key.Value() == key {
-				return e.value
+				return e
 			}
 			m.entries.CompareAndDelete(address, found)
 		}
 		e := &entry[K, V]{key: weak.Make(key), value: create(key)}
 		if _, raced := m.entries.LoadOrStore(address, e); !raced {
 			runtime.AddCleanup(key, func(address uintptr) { m.entries.CompareAndDelete(address, e) }, address)
-			return e.value
+			return e
 		}
 	}
 }

@@ -30,3 +30,19 @@ func TestAReusedAddressGetsANewValue(t *testing.T) {
 	assert.Equal(t, 1, m.Len())
 	assert.Same(t, value, m.Get(kept, create))
 }
+
+func TestAShortcutGivesEachKeyItsOwnValue(t *testing.T) {
+	var m Map[[64]byte, int]
+	var s Shortcut[[64]byte, int]
+	create := func(*[64]byte) *int { return new(int) }
+	for range 10 { // each round's keys may have the addresses of the last's
+		first, second := new([64]byte), new([64]byte)
+		for want := 1; want <= 2; want++ {
+			for _, key := range []*[64]byte{first, second} {
+				*s.Get(&m, key, create)++
+				assert.Equal(t, want, *m.Get(key, create))
+			}
+		}
+		runtime.GC()
+	}
+}

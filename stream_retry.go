@@ -17,7 +17,7 @@ func (s *stream) openLocked(sends replay.Buffer) (err error) {
 	r.ctx, r.cancel = context.WithCancel(numbered(c.ctx, c.state.Attempts))
 	s.current, s.progress = r, rpcProgress{}
 
-	opts := c.opts.forAttempt(make([]grpc.CallOption, 0, len(c.opts)+1), p, &r.capture, outputs{peer: p.AtMostOnce}, func(err error) {
+	opts := c.opts.forAttempt(r.room[:0], p, &r.capture, outputs{peer: p.AtMostOnce}, func(err error) {
 		r.capture.finish(err)
 		r.finished.Store(true)
 		if err != nil {
@@ -52,7 +52,7 @@ func (s *stream) openLocked(sends replay.Buffer) (err error) {
 		// The server may answer as the replay goes, and stop reading until those answers
 		// are received. So the replay cannot run on the receiver's goroutine.
 		s.sending = true
-		go s.inBackground(func() { s.replayLocked(r, sends) })
+		go s.replay(r, sends)
 	}
 	return nil
 }
@@ -63,11 +63,13 @@ func (s *stream) noteFinishLocked(r *rpc, err error) {
 	}
 }
 
-func (s *stream) replayLocked(r *rpc, sends replay.Buffer) {
-	err := s.transmitLocked(r, func() error { return sends.Replay(r.send, &s.codec) })
-	if err != nil && !r.broken.Load() {
-		r.abort(err)
-	}
+func (s *stream) replay(r *rpc, sends replay.Buffer) {
+	s.inBackground(func() {
+		err := s.transmitLocked(r, func() error { return sends.Replay(r.send, &s.codec) })
+		if err != nil && !r.broken.Load() {
+			r.abort(err)
+		}
+	})
 }
 
 // creditLocked counts the current RPC as a success, once.

@@ -19,7 +19,7 @@ const (
 // A question is one failure, with all that bears on it.
 type question struct {
 	policy  *Policy
-	call    *Call
+	call    Call
 	failure *Failure
 	outage  *Outage
 	budget  account
@@ -28,8 +28,9 @@ type question struct {
 
 // Decide says what follows a failure, and returns the call's next state. It updates
 // the target's to match.
-func Decide(p *Policy, c Call, f *Failure, t Target, now time.Time) (Verdict, Call) {
-	q := question{policy: p, call: &c, failure: f, outage: t.Outage, budget: openAccount(p, t, now), now: now}
+func Decide(p *Policy, call Call, f *Failure, t Target, now time.Time) (Verdict, Call) {
+	q := question{policy: p, call: call, failure: f, outage: t.Outage, budget: openAccount(p, t, now), now: now}
+	c := &q.call
 	if f.Retryable && !f.wasHeld() {
 		q.takeNote()
 	}
@@ -46,7 +47,7 @@ func Decide(p *Policy, c Call, f *Failure, t Target, now time.Time) (Verdict, Ca
 	case v.Action == Retry && !f.OthersRunning:
 		c.backoffs++
 	}
-	return v, c
+	return v, q.call
 }
 
 // Hedge reports whether a call may start another attempt beside those running,
@@ -65,7 +66,7 @@ func Refund(p *Policy, c *Call, t Target, now time.Time) {
 // takeNote records what outlasts this failure. What the server tells one hedge
 // holds for the attempts after it.
 func (q *question) takeNote() {
-	c, f, o := q.call, q.failure, q.outage
+	c, f, o := &q.call, q.failure, q.outage
 	switch until := f.Ended.Add(f.Pushback.Delay); {
 	case f.Pushback.Kind == DoNotRetry:
 		c.ServerSaidStop = true
@@ -84,7 +85,7 @@ func (q *question) takeNote() {
 }
 
 func (q *question) answer() Verdict {
-	p, c, f := q.policy, q.call, q.failure
+	p, c, f := q.policy, &q.call, q.failure
 	switch {
 	case f.Interrupted != nil:
 		return stop(f.Interrupted)
@@ -143,7 +144,7 @@ func (q *question) nextAttempt() Verdict {
 
 // chargeBudget charges a call whose retry has failed.
 func (q *question) chargeBudget(v Verdict) {
-	c := q.call
+	c := &q.call
 	failed := q.failure.Retryable || q.timeLeft() <= 0
 	if q.budget.Budget == nil || !c.Admitted() || c.Attempts == 1 || !failed {
 		return

@@ -8,7 +8,7 @@ const flakyAfter = 2
 // awaitConnection holds a call that could not be sent. That costs it no attempt
 // and no budget, since it put no load on anything.
 func (q *question) awaitConnection() (Verdict, bool) {
-	c, f := q.call, q.failure
+	c, f := &q.call, q.failure
 	if q.outage == nil || q.outage.Proxied || f.OthersRunning || c.ServerSaidStop || q.now.Before(c.NotBefore) {
 		return Verdict{}, false
 	}
@@ -52,7 +52,7 @@ func (q *question) awaitBackend(next Verdict) (Verdict, bool) {
 // awaitBudget ends a call that the budget has refused, unless its long schedule shows
 // that the caller would rather wait. Then it sends nothing until it is admitted.
 func (q *question) awaitBudget() Verdict {
-	c := q.call
+	c := &q.call
 	schedule := q.policy.Backoff.total(c.backoffs, q.policy.MaxAttempts-c.Attempts)
 	waited := q.now.Sub(q.failure.Ended)
 	patient := schedule > patientAfter && (q.failure.wasHeld() || q.timeLeft() > patientAfter)

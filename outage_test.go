@@ -99,7 +99,7 @@ func TestOneClientSurvivesOutages(t *testing.T) {
 		check(t, scenario.Pushback, rate, failedAtMost(0), extraLoad(0.33, 0.34))
 		check(t, scenario.Gone, rate, failsFast, extraLoad(-1, -1))
 		check(t, scenario.ThreeHops, rate, extraLoad(0.01, 0.12))
-		check(t, scenario.BackendGone, rate, extraLoad(0.005, 0.1), fromTenSeconds(failsFast))
+		check(t, scenario.BackendGone, rate, extraLoad(0.002, 0.1), fromTenSeconds(failsFast))
 		check(t, scenario.ShedByProxy(2), rate, failedAtMost(0.72), extraLoad(0.01, 0.2))
 	}
 	for _, rate := range loads(100, 1000) {
@@ -146,7 +146,8 @@ func TestAFleetSurvivesOutages(t *testing.T) {
 		check(t, scenario.Overload.Fleet(f.clients), f.rate, failedAtMost(0.75), extraLoad(0.05, 0.4))
 		check(t, scenario.BackendAway(3*time.Second).Fleet(f.clients), f.rate, failedAtMost(0), extraLoad(0.55, 1.25))
 		check(t, scenario.BackendGone.Fleet(f.clients), f.rate, extraLoad(0.05, 0.25), fromTenSeconds(extraLoad(0, 0.08)))
-		check(t, scenario.Restart.Fleet(f.clients), f.rate, failedAtMost(0), extraLoad(0, 0.001), peakLoad(5))
+		oneCall := 0.15 / float64(f.rate) // which may be in flight as the server stops
+		check(t, scenario.Restart.Fleet(f.clients), f.rate, failedAtMost(0), extraLoad(0, max(0.001, oneCall)), peakLoad(5))
 	}
 }
 

@@ -2,6 +2,7 @@ package grpcretry_test
 
 import (
 	"context"
+	"io"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -11,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/grpclog"
 	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
@@ -19,6 +21,9 @@ import (
 )
 
 const boom = "boom"
+
+// The stacks of these panics would bury the output of a test that fails.
+func init() { grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard)) }
 
 func panicsAt(kind grpcretry.EventKind) grpcretry.Option {
 	return grpcretry.WithObserver(func(_ context.Context, e grpcretry.Event) {

@@ -99,7 +99,7 @@ func WithReplayLimit(bytes int) Option {
 // WithBudget sizes the retry budget, which limits the calls that retries fail to
 // save. Each connection has one for each method. Such a call costs a token for each
 // retry that it was allowed, up to 5, and each success earns ratio tokens. A budget
-// starts with reserve tokens and never holds more. Larger values allow more retries,
+// starts with reserve tokens, and only a busy client saves more. Larger values allow more retries,
 // and the defaults are 0.1 and 100.
 //
 // It is invalid as a call option, since calls share the budget.

@@ -3,7 +3,9 @@ package grpcretry_test
 import (
 	"context"
 	"math"
+	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -132,5 +134,30 @@ func TestDoWaitsForNoServer(t *testing.T) {
 		r := dialRig(t, testserver.Start(always(step{Err: status.Error(codes.Unavailable, "no healthy upstream")})))
 		require.Error(t, mustNew(t, noJitter, grpcretry.WithStartupWait(time.Minute)).Do(t.Context(), calling(r)))
 		r.sawAt(0, 100*ms, 300*ms)
+	})
+}
+
+func TestAVeryBusyClientKeepsItsRetriesOnAFlakyServer(t *testing.T) {
+	skipIfShort(t)
+	inParallel(t, "at 10,000 calls a second, half of all attempts fail", func(t *testing.T) {
+		const calls = 50_000
+		retrier := mustNew(t)
+		var running sync.WaitGroup
+		var attempts, failed atomic.Int32
+		for i := range uint64(calls) {
+			dice := rand.New(rand.NewPCG(i, 1))
+			running.Go(func() {
+				if retrier.Do(t.Context(), func(context.Context) error {
+					attempts.Add(1)
+					return pick(dice, nil, down.Err)
+				}) != nil {
+					failed.Add(1)
+				}
+			})
+			time.Sleep(ms / 10)
+		}
+		running.Wait()
+		assert.InDelta(t, 0.125*calls, failed.Load(), 0.025*calls)
+		assert.InDelta(t, 1.75*calls, attempts.Load(), 0.06*calls)
 	})
 }

@@ -14,6 +14,9 @@ const (
 	// After that a client keeps a token for each success of the last keepSeconds. A
 	// quiet one keeps quietShare of the reserve, and at least quietTokens.
 	keepSeconds, quietShare, quietTokens = 5, 0.06, 6
+	// Above busyRate successes a second, savings may pass the ceiling in proportion. A
+	// run of bad luck is that much longer, and would otherwise end credit.
+	busyRate = 200
 	// forgetAfter with no lost call, a budget is as new.
 	forgetAfter = time.Minute
 	// blip is the longest outage that three attempts by default always ride out.
@@ -23,7 +26,7 @@ const (
 // Terms size a budget.
 type Terms struct {
 	Ratio   float64 // tokens that a success earns
-	Reserve float64 // the opening balance, and the most that can be saved
+	Reserve float64 // the opening balance
 }
 
 // Budget limits the calls of one method that retries fail to save. Charging every
@@ -46,10 +49,11 @@ type Budget struct {
 
 // A ticket is a call's standing with the budget.
 type ticket struct {
-	admitted bool
-	charged  bool
-	paid     float64 // which may be less than the price
-	lost     bool
+	admitted  bool
+	successes int64 // the method's, when the call was admitted
+	charged   bool
+	paid      float64 // which may be less than the price
+	lost      bool
 }
 
 // An account is a budget as one policy sees it at one time. With a nil Budget it
@@ -57,7 +61,7 @@ type ticket struct {
 type account struct {
 	*Budget
 	terms   Terms
-	ceiling float64 // the most that the budget holds at present
+	ceiling float64 // the size of the budget at present
 	price   float64 // of a call that is not saved: a token for each retry allowed
 	now     time.Time
 }
@@ -97,7 +101,7 @@ func (a *account) followTraffic() {
 }
 
 func (a account) setBalance(balance float64) {
-	a.balance = min(balance, a.ceiling)
+	a.balance = min(balance, a.ceiling*max(1, a.successes.perSecond/busyRate))
 	switch {
 	case a.balance > a.ceiling/2 && !a.empty():
 		a.lowSince, a.noCredit = time.Time{}, false
@@ -113,14 +117,16 @@ func (a account) empty() bool { return a.Budget != nil && a.balance < 1 }
 // cannot all spend the same last token.
 func (a account) admit(t *ticket) bool {
 	switch {
-	case a.Budget == nil || t.admitted || !a.noCredit:
-	case a.empty():
+	case a.Budget == nil || t.admitted:
+		t.admitted = true
+		return true
+	case a.noCredit && a.empty():
 		a.lose(t)
 		return false
-	default:
+	case a.noCredit:
 		a.take(t, a.price)
 	}
-	t.admitted = true
+	t.admitted, t.successes = true, a.successes.counted
 	return true
 }
 
@@ -148,6 +154,9 @@ func (a account) lose(t *ticket) {
 	}
 	a.lastLoss, a.noCredit = a.now, !a.lowSince.IsZero()
 }
+
+// allHaveFailed reports whether no call has succeeded since this one was admitted.
+func (a account) allHaveFailed(t ticket) bool { return a.successes.counted == t.successes }
 
 // outlastedBlip reports whether the balance has been low for longer than a blip.
 func (a account) outlastedBlip() bool { return !a.lowSince.IsZero() && a.now.Sub(a.lowSince) >= blip }

@@ -149,8 +149,12 @@ func (q *question) chargeBudget(v Verdict) {
 	if q.budget.Budget == nil || !c.Admitted() || c.Attempts == 1 || !failed {
 		return
 	}
-	q.budget.charge(&c.ticket)
 	usedItsAttempts := c.Attempts >= min(lostAfter, q.policy.MaxAttempts) || v.Cause == ByProxy
+	// An outage is charged for early. A flaky server's calls are not, or at a high rate
+	// those about to be saved would hold the whole reserve between them.
+	if usedItsAttempts || v.Action == Stop || q.budget.allHaveFailed(c.ticket) {
+		q.budget.charge(&c.ticket)
+	}
 	// A call that stops sooner, as on a short deadline, is lost to a mere blip too.
 	if usedItsAttempts || v.Action == Stop && q.budget.outlastedBlip() {
 		q.budget.lose(&c.ticket)

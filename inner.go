@@ -3,7 +3,6 @@ package grpcretry
 import (
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"time"
 
@@ -64,9 +63,7 @@ func (in *innerCalls) summary() innerSummary {
 	if in.seen == nil {
 		return innerSummary{}
 	}
-	summary := *in.seen
-	summary.delays = slices.Clone(summary.delays)
-	return summary
+	return *in.seen // delays is only appended to, so the copy may share it
 }
 
 func (in *innerCalls) noteAtMostOnceCall() {

@@ -47,7 +47,7 @@ func (u *unaryCall) firstAttempt() unaryAttempt {
 }
 
 func (r *Retrier) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) (err error) {
-	var u unaryCall
+	var u unaryCall // a literal would be built aside and then copied
 	u.connection, u.cc, u.req, u.invoker = r.connectionOf(cc), cc, message.ApartFrom(reply, req), invoker
 	u.init(ctx, r.policyFor(method), u.connection, cc, method, opts)
 	attempt := u.firstAttempt()

@@ -13,12 +13,8 @@ import (
 	"github.com/grpcretry/grpcretry/internal/target"
 )
 
-const (
-	// The pause between dials is a fifth of the outage so far, within these bounds.
-	minPause, maxPause = 100 * time.Millisecond, 5 * time.Second
-	// forgetAfter with no failed dial, the next one begins a new outage.
-	forgetAfter = time.Minute
-)
+// The pause between dials is a fifth of the outage so far, within these bounds.
+const minPause, maxPause = 100 * time.Millisecond, 5 * time.Second
 
 // Host is the state that requests to one host share. It is safe for concurrent use.
 type Host struct {
@@ -83,7 +79,7 @@ func (h *Host) releaseLocked() {
 func (h *Host) DialFailed(p *decision.Policy, started time.Time) *target.Outage {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if !h.down.Swap(true) || started.Sub(h.lastTried) > forgetAfter {
+	if !h.down.Swap(true) || started.Sub(h.lastTried) > target.ForgetAfter {
 		h.downSince = started
 	}
 	if h.lastTried = time.Now(); h.release == nil {

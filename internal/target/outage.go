@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// forgetAfter is how long an outage lasts after the latest call that met it.
-	forgetAfter = time.Minute
+	// ForgetAfter is how long an outage lasts after the latest call that met it.
+	ForgetAfter = time.Minute
 	// An outage repeats one that a call met within repeatWithin. That is longer than
 	// the default window, for which the call may have been held.
 	repeatWithin = 15 * time.Second
@@ -48,9 +48,9 @@ func (t *Target) Unreachable(p *decision.Policy, started time.Time, awaitReady f
 	o, isNew := t.meet(&t.connection, p, decision.Outage{Start: started, Startup: !t.reached.Load()})
 	if isNew {
 		go func() {
-			for left := forgetAfter; left > 0 && !awaitReady(left); {
+			for left := ForgetAfter; left > 0 && !awaitReady(left); {
 				t.mu.Lock()
-				left = forgetAfter - time.Since(o.lastMet)
+				left = ForgetAfter - time.Since(o.lastMet)
 				t.mu.Unlock()
 			}
 			o.end()
@@ -85,7 +85,7 @@ func (t *Target) meet(slot *outageSlot, p *decision.Policy, fresh decision.Outag
 	if o != nil && time.Since(o.lastMet) < repeatWithin {
 		fresh.Repeats = o.state.Repeats + 1
 	}
-	if isNew = o == nil || o.over.Err() != nil || time.Since(o.lastMet) > forgetAfter || o.state.Startup != fresh.Startup; isNew {
+	if isNew = o == nil || o.over.Err() != nil || time.Since(o.lastMet) > ForgetAfter || o.state.Startup != fresh.Startup; isNew {
 		old := o
 		o = &Outage{state: fresh}
 		o.over, o.end = context.WithCancel(context.Background())

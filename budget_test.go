@@ -228,8 +228,8 @@ func TestClosedConnectionsLeaveNoState(t *testing.T) {
 // This runs in real time, because a wait for a mutex stops a bubble's clock. The
 // deadline only bounds a failure.
 func TestASuccessTakesNoSharedLock(t *testing.T) {
-	r := newRig(t, steps())
-	require.NoError(t, r.call(), "the first contact does take it")
+	r := newRig(t, steps(down), noBackoff)
+	require.NoError(t, r.call(), "a retry does take it, and leaves a budget to credit")
 	defer grpcretry.LockConnection(r.conn)()
 
 	ctx, done := within(t, time.Minute), make(chan struct{})
@@ -243,7 +243,7 @@ func TestASuccessTakesNoSharedLock(t *testing.T) {
 	}()
 	select {
 	case <-done:
-		assert.Equal(t, 401, r.Count())
+		assert.Equal(t, 402, r.Count())
 	case <-ctx.Done():
 		t.Error("a call waited for the connection's lock")
 	}

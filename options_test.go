@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -147,5 +148,14 @@ func TestZeroTurnsATimeoutOff(t *testing.T) {
 		require.NoError(t, call(t.Context(), r,
 			grpcretry.WithCallTimeout(0), grpcretry.WithAttemptTimeout(0), grpcretry.WithFirstResponseTimeout(0)))
 		r.saw(1)
+	})
+}
+
+func TestLongNamesDoNotShareAPolicy(t *testing.T) {
+	runInSynctest(t, "though only their start is remembered", func(t *testing.T) {
+		long := "/a.B/" + strings.Repeat("x", memo.MaxName)
+		r := newRig(t, always(down), grpcretry.ForMethod(long+"Write", atMostOnce))
+		assert.Equal(t, 3, r.attemptsOf(long+"Read"))
+		assert.Equal(t, 1, r.attemptsOf(long+"Write"))
 	})
 }

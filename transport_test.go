@@ -326,6 +326,17 @@ func TestTransportFollowsUpdateAndTheClassifier(t *testing.T) {
 	})
 }
 
+func TestTransportDoesNotHedge(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newSite(t, false, play(func(w http.ResponseWriter, req *http.Request) {
+			time.Sleep(time.Second)
+			reply(http.StatusOK, "ok")(w, req)
+		}), hedged)
+		assert.Equal(t, gotOK, s.get())
+		s.saw(1)
+	})
+}
+
 func TestTransportWorksWithTheRestOfNetHTTP(t *testing.T) {
 	eachHTTPVersion(t, "redirects", func(t *testing.T, http2 bool) {
 		s := newSite(t, http2, play(reply(429, ""), reply(307, "", "Location", "/b"), reply(303, "", "Location", "/c"), reply500))

@@ -168,17 +168,23 @@ func TestBudgetTimelines(t *testing.T) {
 		before func(*timeline)
 		want   int
 	}{
-		"new":                      {func(*timeline) {}, 50},
-		"saved calls cost nothing": {func(l *timeline) { l.call(2); l.call(2); l.succeed(0, 10*sec) }, 50},
-		"lost calls cost two":      {func(l *timeline) { l.call(3); l.call(3) }, 48},
-		"quiet after a loss":       {func(l *timeline) { l.call(3); l.succeed(1, 3*sec) }, 3},
-		"quiet after four":         {func(l *timeline) { l.call(3); l.call(3); l.call(3); l.call(3); l.succeed(0, 3*sec) }, 0},
-		"busy after a loss":        {func(l *timeline) { l.call(3); l.succeed(100, 3*sec) }, 50},
-		"in between":               {func(l *timeline) { l.call(3); l.succeed(8, 30*sec) }, 20},
-		"successes earn":           {func(l *timeline) { l.admitted(); l.succeed(100, sec) }, 5},
-		"time earns little":        {func(l *timeline) { l.admitted(); l.succeed(0, 3*sec); l.admitted(); l.succeed(0, 50*sec) }, 1},
-		"a long call saved":        {func(l *timeline) { l.policy.MaxAttempts = 9; l.call(8); l.policy = defaults(); l.succeed(0, 30*sec) }, 50},
-		"a minute forgets":         {func(l *timeline) { l.admitted(); l.succeed(0, time.Minute) }, 50},
+		"new":                          {func(*timeline) {}, 50},
+		"saved calls cost nothing":     {func(l *timeline) { l.call(2); l.call(2); l.succeed(0, 10*sec) }, 50},
+		"lost calls cost two":          {func(l *timeline) { l.call(3); l.call(3) }, 48},
+		"quiet after a loss":           {func(l *timeline) { l.call(3); l.succeed(1, 3*sec) }, 3},
+		"quiet after four":             {func(l *timeline) { l.call(3); l.call(3); l.call(3); l.call(3); l.succeed(0, 3*sec) }, 0},
+		"busy after a loss":            {func(l *timeline) { l.call(3); l.succeed(100, 3*sec) }, 50},
+		"in between":                   {func(l *timeline) { l.call(3); l.succeed(8, 30*sec) }, 20},
+		"successes earn":               {func(l *timeline) { l.admitted(); l.succeed(100, sec) }, 5},
+		"time earns little":            {func(l *timeline) { l.admitted(); l.succeed(0, 3*sec); l.admitted(); l.succeed(0, 50*sec) }, 1},
+		"a long call saved":            {func(l *timeline) { l.policy.MaxAttempts = 9; l.call(8); l.policy = defaults(); l.succeed(0, 30*sec) }, 50},
+		"a larger reserve allows more": {func(l *timeline) { l.policy.Budget = &Terms{Ratio: 0.1, Reserve: 200} }, 100},
+		"so does a larger ratio": {func(l *timeline) {
+			l.policy.Budget = &Terms{Ratio: 0.2, Reserve: 100}
+			l.admitted()
+			l.succeed(100, sec)
+		}, 10},
+		"a minute forgets": {func(l *timeline) { l.admitted(); l.succeed(0, time.Minute) }, 50},
 		"a larger reserve is no refill": {func(l *timeline) {
 			l.admitted()
 			l.policy.Budget = &Terms{Ratio: 0.1, Reserve: 1000}

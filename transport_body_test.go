@@ -218,7 +218,7 @@ func TestTimeoutsLastUntilTheBodyIsClosed(t *testing.T) {
 		})
 		runInSynctest(t, name+" is released by Close", func(t *testing.T) {
 			var ctx context.Context
-			client := http.Client{Transport: newTestRetrier(t, timeout).Transport(roundTripperFunc(func(req *http.Request) (*http.Response, error) {
+			client := http.Client{Transport: mustNew(t, timeout).Transport(roundTripperFunc(func(req *http.Request) (*http.Response, error) {
 				ctx = req.Context()
 				return &http.Response{StatusCode: http.StatusOK, Body: newCountedBody("ok")}, nil
 			}))}

@@ -38,7 +38,7 @@ type siteArrival struct {
 // newSite plays a handler for each request, and answers "ok" once they run out.
 func newSite(t *testing.T, http2 bool, script []http.HandlerFunc, opts ...grpcretry.Option) *siteRig {
 	t.Helper()
-	s := &siteRig{t: t, retrier: newTestRetrier(t, append(options{noJitter}, opts...)...), start: time.Now()}
+	s := &siteRig{t: t, retrier: mustNew(t, append(options{noJitter}, opts...)...), start: time.Now()}
 	var count atomic.Int64
 	s.Server = httpscenario.StartTLS(http2, http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		assert.Equal(t, http2, req.ProtoMajor == 2)
@@ -54,13 +54,6 @@ func newSite(t *testing.T, http2 bool, script []http.HandlerFunc, opts ...grpcre
 	s.base = s.Transport()
 	s.client = &http.Client{Transport: s.retrier.Transport(s.base)}
 	return s
-}
-
-func newTestRetrier(t *testing.T, opts ...grpcretry.Option) *grpcretry.Retrier {
-	t.Helper()
-	r, err := grpcretry.New(opts...)
-	require.NoError(t, err)
-	return r
 }
 
 func play(handlers ...http.HandlerFunc) []http.HandlerFunc { return handlers }

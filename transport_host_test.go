@@ -187,7 +187,7 @@ func TestManyHostsLeaveBoundedMemory(t *testing.T) {
 		return int64(stats.HeapAlloc)
 	}
 	codes, attempts := []int{200, 502}, 0
-	transport := newTestRetrier(t, grpcretry.WithMaxAttempts(1)).Transport(roundTripperFunc(func(*http.Request) (*http.Response, error) {
+	transport := mustNew(t, grpcretry.WithMaxAttempts(1)).Transport(roundTripperFunc(func(*http.Request) (*http.Response, error) {
 		attempts++
 		return &http.Response{StatusCode: codes[(attempts-1)%2]}, nil
 	}))

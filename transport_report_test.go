@@ -72,7 +72,7 @@ func TestTransportReportsNoPathQueryOrCredentials(t *testing.T) {
 		runInSynctest(t, name, func(t *testing.T) {
 			var log bytes.Buffer
 			events, observer := observe()
-			r := newTestRetrier(t, observer, grpcretry.WithAttemptTimeout(time.Second),
+			r := mustNew(t, observer, grpcretry.WithAttemptTimeout(time.Second),
 				grpcretry.WithClassifier(func(a grpcretry.Attempt) grpcretry.Class { return grpcretry.Classify(a.Err) }),
 				grpcretry.WithLogger(slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))))
 			next := quoting(io.EOF)

@@ -274,7 +274,7 @@ func TestTransportLeavesOtherErrorsUntouched(t *testing.T) {
 	} {
 		runInSynctest(t, name, func(t *testing.T) {
 			attempts := 0
-			transport := newTestRetrier(t, c.opts...).Transport(roundTripperFunc(func(*http.Request) (*http.Response, error) {
+			transport := mustNew(t, c.opts...).Transport(roundTripperFunc(func(*http.Request) (*http.Response, error) {
 				attempts++
 				return nil, c.err
 			}))
@@ -295,7 +295,7 @@ func TestTransportLeavesOtherErrorsUntouched(t *testing.T) {
 
 func TestTransportSurvivesBadInput(t *testing.T) {
 	var resp *http.Response
-	transport := newTestRetrier(t).Transport(roundTripperFunc(func(*http.Request) (*http.Response, error) { return resp, nil }))
+	transport := mustNew(t).Transport(roundTripperFunc(func(*http.Request) (*http.Response, error) { return resp, nil }))
 	client := &http.Client{Transport: transport}
 	assert.ErrorContains(t, fetch(client, newRequest(t.Context(), "GET", nil)).err, "neither a response nor an error")
 

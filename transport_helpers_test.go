@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/httpscenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/httpscenario"
 )
 
 const siteURL = "https://example.com/"

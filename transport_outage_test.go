@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/grpcretry/grpcretry/internal/httpscenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/httpscenario"
 )
 
 func TestTransportAndDoSurviveOutages(t *testing.T) {

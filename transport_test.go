@@ -21,7 +21,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/httpscenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/httpscenario"
 )
 
 func hangUp(_ http.ResponseWriter, req *http.Request) { _ = httpscenario.ConnOf(req).Close() }

@@ -18,8 +18,8 @@ import (
 	"google.golang.org/grpc/grpclog"
 	"google.golang.org/grpc/resolver/manual"
 
-	"github.com/grpcretry/grpcretry/internal/replicas"
-	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
+	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
 	"github.com/grpcretry/grpcretry/internal/testserver"
 	"github.com/grpcretry/grpcretry/steer"
 )

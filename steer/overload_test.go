@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/replicas"
+	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
 

@@ -15,9 +15,9 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/replicas"
 	"github.com/grpcretry/grpcretry/internal/route"
-	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
+	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
 )
 
 // paths records the replicas that each call reaches, in order.

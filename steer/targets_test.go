@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/replicas"
+	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
 	"github.com/grpcretry/grpcretry/steer"
 )
 

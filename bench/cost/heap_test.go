@@ -12,7 +12,7 @@ import (
 
 	"github.com/grpcretry/grpcretry/bench/internal/client"
 	"github.com/grpcretry/grpcretry/internal/replay"
-	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
 )
 
 // BenchmarkHeap reports the live heap of a client stream that has sent as many

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/peer"
 
 	"github.com/grpcretry/grpcretry/bench/internal/client"
-	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
 )
 
 // stubConn runs interceptors over an invoker and a streamer that answer at once.

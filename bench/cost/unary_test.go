@@ -10,7 +10,7 @@ import (
 
 	"github.com/grpcretry/grpcretry"
 	"github.com/grpcretry/grpcretry/bench/internal/client"
-	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
 )
 
 var oursNoWait = client.Grpcretry(grpcretry.WithBackoff(noWait, time.Second))

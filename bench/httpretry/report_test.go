@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/grpcretry/grpcretry/bench/internal/markdown"
-	"github.com/grpcretry/grpcretry/internal/httpscenario"
-	"github.com/grpcretry/grpcretry/internal/scenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/httpscenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/scenario"
 )
 
 var tablePath = flag.String("table", "", "write the report to this file")

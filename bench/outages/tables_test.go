@@ -6,8 +6,8 @@ import (
 
 	"github.com/grpcretry/grpcretry"
 	"github.com/grpcretry/grpcretry/bench/internal/client"
-	"github.com/grpcretry/grpcretry/internal/replicas"
-	"github.com/grpcretry/grpcretry/internal/scenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
+	"github.com/grpcretry/grpcretry/internal/testrig/scenario"
 )
 
 // The trials that the headline or the chart shows too.

@@ -9,8 +9,8 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/grpcretry/grpcretry/bench/internal/client"
-	"github.com/grpcretry/grpcretry/internal/replicas"
-	"github.com/grpcretry/grpcretry/internal/scenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
+	"github.com/grpcretry/grpcretry/internal/testrig/scenario"
 )
 
 // rate is the calls a second of all clients together, unless a trial says otherwise.

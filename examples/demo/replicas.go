@@ -8,8 +8,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/replicas"
-	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
+	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
 	"github.com/grpcretry/grpcretry/internal/testserver"
 	"github.com/grpcretry/grpcretry/steer"
 )

@@ -13,7 +13,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	pb "github.com/grpcretry/grpcretry/internal/testpb"
+	pb "github.com/grpcretry/grpcretry/internal/testrig/testpb"
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
 

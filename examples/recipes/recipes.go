@@ -18,7 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
-	pb "github.com/grpcretry/grpcretry/internal/testpb"
+	pb "github.com/grpcretry/grpcretry/internal/testrig/testpb"
 )
 
 func scoped() ([]grpc.DialOption, error) {

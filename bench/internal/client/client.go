@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/backoff"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
 )
 
 // The defaults of grpcretry, which the peers are given.

@@ -179,7 +179,7 @@ const file_grpcretry_test_v1_test_proto_rawDesc = "" +
 	"\x03Set\x12\x1a.grpcretry.test.v1.Request\x1a\x1b.grpcretry.test.v1.Response\"\x03\x90\x02\x02\x12I\n" +
 	"\fServerStream\x12\x1a.grpcretry.test.v1.Request\x1a\x1b.grpcretry.test.v1.Response0\x01\x12I\n" +
 	"\fClientStream\x12\x1a.grpcretry.test.v1.Request\x1a\x1b.grpcretry.test.v1.Response(\x01\x12C\n" +
-	"\x04Bidi\x12\x1a.grpcretry.test.v1.Request\x1a\x1b.grpcretry.test.v1.Response(\x010\x01B4Z2github.com/grpcretry/grpcretry/internal/testpbb\x06proto3"
+	"\x04Bidi\x12\x1a.grpcretry.test.v1.Request\x1a\x1b.grpcretry.test.v1.Response(\x010\x01B<Z:github.com/grpcretry/grpcretry/internal/testrig/testpbb\x06proto3"
 
 var (
 	file_grpcretry_test_v1_test_proto_rawDescOnce sync.Once

@@ -14,7 +14,7 @@ import (
 )
 
 func TestEveryGoSnippetIsInAGoFile(t *testing.T) {
-	repository := os.DirFS("../..")
+	repository := os.DirFS("../../..")
 	squeezed := func(text string) string { return strings.Join(strings.Fields(text), " ") }
 	read := func(name string) string {
 		data, err := fs.ReadFile(repository, name)

@@ -6,7 +6,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/grpcretry/grpcretry/internal/scenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/scenario"
 )
 
 // Rate is the calls a second in all, and the size of a fleet, that the targets are for.

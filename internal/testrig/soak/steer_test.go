@@ -19,7 +19,7 @@ import (
 	"google.golang.org/grpc/resolver/manual"
 	"google.golang.org/grpc/status"
 
-	"github.com/grpcretry/grpcretry/internal/replicas"
+	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
 	"github.com/grpcretry/grpcretry/internal/testserver"
 	"github.com/grpcretry/grpcretry/steer"
 )

@@ -3,7 +3,7 @@
 // Package soak runs every kind of call at once, in real time, against a server
 // that fails, loses connections and restarts:
 //
-//	go test -tags soak -race -count=1 -v ./internal/soak
+//	go test -tags soak -race -count=1 -v ./internal/testrig/soak
 package soak
 
 import (

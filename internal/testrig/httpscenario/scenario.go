@@ -20,8 +20,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/scenario"
-	"github.com/grpcretry/grpcretry/internal/testpb"
+	"github.com/grpcretry/grpcretry/internal/testrig/scenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
 )
 
 // Scenario is one kind of trouble, as an HTTP client meets it.

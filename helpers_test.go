@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
+	"github.com/grpcretry/grpcretry/internal/testrig/scenario"
 	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
@@ -114,13 +115,10 @@ func (r *rig) sawAt(times ...time.Duration) {
 }
 
 // A shape makes one whole call, with one request and one response.
-type shape func(context.Context, testpb.TestServiceClient, ...grpc.CallOption) error
+type shape = scenario.Shape
 
 var shapes = map[string]shape{
-	"unary": func(ctx context.Context, c testpb.TestServiceClient, opts ...grpc.CallOption) error {
-		_, err := c.Unary(ctx, &testpb.Request{Id: 1}, opts...)
-		return err
-	},
+	"unary": scenario.Unary,
 	"server stream": func(ctx context.Context, c testpb.TestServiceClient, opts ...grpc.CallOption) error {
 		stream, err := c.ServerStream(ctx, &testpb.Request{Last: 1}, opts...)
 		if err == nil {

@@ -14,14 +14,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/testrig/httpscenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/httpserver"
 )
 
 const siteURL = "https://example.com/"
 
 // A siteRig is a scripted net/http server, and a client of it through Transport.
 type siteRig struct {
-	*httpscenario.Server
+	*httpserver.Server
 	t        *testing.T
 	retrier  *grpcretry.Retrier
 	base     *http.Transport
@@ -40,7 +40,7 @@ func newSite(t *testing.T, http2 bool, script []http.HandlerFunc, opts ...grpcre
 	t.Helper()
 	s := &siteRig{t: t, retrier: mustNew(t, append(options{noJitter}, opts...)...), start: time.Now()}
 	var count atomic.Int64
-	s.Server = httpscenario.StartTLS(http2, http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+	s.Server = httpserver.StartTLS(http2, http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		assert.Equal(t, http2, req.ProtoMajor == 2)
 		body, _ := io.ReadAll(req.Body)
 		s.arrivals.add(siteArrival{time.Since(s.start), string(body)})

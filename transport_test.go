@@ -21,10 +21,10 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/testrig/httpscenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/httpserver"
 )
 
-func hangUp(_ http.ResponseWriter, req *http.Request) { _ = httpscenario.ConnOf(req).Close() }
+func hangUp(_ http.ResponseWriter, req *http.Request) { _ = httpserver.ConnOf(req).Close() }
 
 // keepSilent must not just return, or its empty 200 could race the client's leaving.
 func keepSilent(w http.ResponseWriter, req *http.Request) {
@@ -36,7 +36,7 @@ func keepSilent(w http.ResponseWriter, req *http.Request) {
 func writeFrame(frame ...byte) http.HandlerFunc {
 	return func(_ http.ResponseWriter, req *http.Request) {
 		time.Sleep(ms) // for the server to finish its own frames
-		_, _ = httpscenario.ConnOf(req).Write(frame)
+		_, _ = httpserver.ConnOf(req).Write(frame)
 		<-req.Context().Done()
 	}
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/grpcretry/grpcretry"
-	"github.com/grpcretry/grpcretry/internal/testrig/httpscenario"
+	"github.com/grpcretry/grpcretry/internal/testrig/httpserver"
 	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
 )
 
@@ -29,7 +29,7 @@ var noSideEffects = connect.WithIdempotency(connect.IdempotencyNoSideEffects)
 
 // A connectRig is a connect-go server that echoes ids, and an HTTP client of it.
 type connectRig struct {
-	*httpscenario.Server
+	*httpserver.Server
 	http *http.Client
 
 	arrivals  atomic.Int32
@@ -56,7 +56,7 @@ func newConnectRig(t *testing.T, failFirst connect.Code) *connectRig {
 		}
 		return s.Send(&testpb.Response{Id: req.GetId()})
 	}))
-	r.Server = httpscenario.StartTLS(true, http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+	r.Server = httpserver.StartTLS(true, http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		if r.arrivals.Add(1); time.Now().Before(r.backendAt) {
 			w.WriteHeader(http.StatusBadGateway)
 			return

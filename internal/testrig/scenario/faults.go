@@ -1,6 +1,7 @@
 package scenario
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"strconv"
@@ -51,6 +52,22 @@ func FlakyAt(share float64) Scenario {
 	})}
 }
 
+// After returns the scenario with d of Unavailable before its fault, which is not measured.
+func (s Scenario) After(d time.Duration) Scenario {
+	then := s.serve
+	s.Name, s.From, s.To = fmt.Sprintf("%s, after %v down", s.Name, d), s.From+d, s.To+d
+	s.serve = func(t Traffic) behaviour {
+		down, then := failFor(d)(t), then(t)
+		return func(since time.Duration) testserver.Step {
+			if since < d {
+				return down(since)
+			}
+			return then(since - d)
+		}
+	}
+	return s
+}
+
 // FailFor answers Unavailable for d.
 func FailFor(d time.Duration) Scenario {
 	return Scenario{Name: fmt.Sprint("Unavailable for ", d), To: d + 2*time.Second, serve: failFor(d)}
@@ -68,26 +85,70 @@ func OverloadBy(times float64, code codes.Code) Scenario {
 
 // ShedByProxy is [OverloadBy] with the refusal of a proxy that seems to have no backend.
 func ShedByProxy(times float64) Scenario {
-	refusal := testserver.Step{Err: status.Error(codes.Unavailable, "no healthy upstream")}
-	return Scenario{Name: fmt.Sprintf("A proxy sheds load at %v times capacity", times), To: 30 * time.Second, serve: overload(times, refusal)}
+	s := OverloadBy(times, codes.Unavailable).AsProxy()
+	s.Name = fmt.Sprintf("A proxy sheds load at %v times capacity", times)
+	return s
+}
+
+// Gaps answers Unavailable for gap, then serves for pause, and so on: for 30 s, and at least twice.
+func Gaps(gap, pause time.Duration) Scenario {
+	period := gap + pause
+	periods := max(2, (30*time.Second+period-1)/period)
+	return Scenario{Name: fmt.Sprint("Gaps of ", gap), To: periods * period, serve: func(Traffic) behaviour {
+		return func(since time.Duration) testserver.Step {
+			if since >= 0 && since%period < gap && since/period < periods {
+				return unavailable
+			}
+			return answer
+		}
+	}}
+}
+
+// QuotaOf answers a share of the usual calls in each second, and refuses the rest.
+// It may state the delay until the next second, in a RetryInfo.
+func QuotaOf(share float64, statesDelay bool) Scenario {
+	return Scenario{Name: fmt.Sprintf("A quota of %.0f%%", 100*share), To: 30 * time.Second, serve: func(t Traffic) behaviour {
+		used := map[time.Duration]float64{}
+		return func(since time.Duration) testserver.Step {
+			second := since.Truncate(time.Second)
+			switch {
+			case since < 0:
+				return answer
+			case used[second] < share*float64(t.Rate):
+				used[second]++
+				return answer
+			case statesDelay:
+				return retryInfo(second + time.Second - since)
+			}
+			return testserver.Fail(codes.ResourceExhausted)
+		}
+	}}
+}
+
+// BadRequests always fails one request in so many.
+func BadRequests(every int) Scenario {
+	return Scenario{Name: fmt.Sprintf("One request in %d always fails", every), To: 30 * time.Second, serve: failFor(0), badEvery: every}
 }
 
 var (
 	answer      = testserver.Step{Delay: answerTime}
 	unavailable = testserver.Step{Delay: answerTime, Err: testserver.Fail(codes.Unavailable).Err}
+	noBackend   = testserver.Step{Delay: answerTime, Err: status.Error(codes.Unavailable, "no healthy upstream")}
 )
+
+func isProxys(step testserver.Step) bool { return errors.Is(step.Err, noBackend.Err) }
 
 type behaviour = func(since time.Duration) testserver.Step
 
-func random(step func(*rand.Rand, time.Duration) testserver.Step) func(int) behaviour {
-	return func(int) behaviour {
+func random(step func(*rand.Rand, time.Duration) testserver.Step) func(Traffic) behaviour {
+	return func(Traffic) behaviour {
 		r := rand.New(rand.NewPCG(1, 2))
 		return func(since time.Duration) testserver.Step { return step(r, since) }
 	}
 }
 
-func failFor(d time.Duration) func(int) behaviour {
-	return func(int) behaviour {
+func failFor(d time.Duration) func(Traffic) behaviour {
+	return func(Traffic) behaviour {
 		return func(since time.Duration) testserver.Step {
 			if since >= 0 && since < d {
 				return unavailable
@@ -97,8 +158,8 @@ func failFor(d time.Duration) func(int) behaviour {
 	}
 }
 
-func quota(refuse func(wait time.Duration) testserver.Step) func(int) behaviour {
-	return func(int) behaviour {
+func quota(refuse func(wait time.Duration) testserver.Step) func(Traffic) behaviour {
+	return func(Traffic) behaviour {
 		return func(since time.Duration) testserver.Step {
 			if since < 0 || since >= time.Second {
 				return answer
@@ -119,11 +180,11 @@ func trailer(wait time.Duration) testserver.Step {
 }
 
 // overload charges a quarter of an answer for a refusal. It can save up, or run
-// behind by, 50 ms of work.
-func overload(times float64, refusal testserver.Step) func(int) behaviour {
-	return func(rate int) behaviour {
-		capacity := float64(rate) / times
-		slack := max(capacity/20, 1.25) // room for one answer, at any rate
+// behind by, 50 ms of work, and at least one answer or one burst.
+func overload(times float64, refusal testserver.Step) func(Traffic) behaviour {
+	return func(t Traffic) behaviour {
+		capacity := float64(t.Rate) / times
+		slack := max(capacity/20, 1.25, float64(t.Burst))
 		spare, last := 0.0, time.Duration(0)
 		return func(since time.Duration) testserver.Step {
 			if since < 0 {

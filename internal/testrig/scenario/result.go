@@ -23,11 +23,30 @@ func (r Result) measured() Calls { return r.Calls.StartingFrom(r.From) }
 // Failed returns how many of the measured calls failed, and what share that is.
 func (r Result) Failed() (count int, share float64) { return r.measured().Failed() }
 
-// ExtraLoad returns the attempts beyond one per measured call, as a share of those calls.
-func (r Result) ExtraLoad() float64 {
-	before, _ := slices.BinarySearch(r.Arrivals, r.From)
-	return float64(len(r.Arrivals)-before)/float64(len(r.measured())) - 1
+// Succeeded returns how many of the measured calls succeeded.
+func (r Result) Succeeded() int {
+	failed, _ := r.Failed()
+	return len(r.measured()) - failed
 }
+
+// SlowestSuccess returns the longest time that a measured call took to succeed.
+func (r Result) SlowestSuccess() (slowest time.Duration) {
+	for _, c := range r.measured() {
+		if c.Err == nil {
+			slowest = max(slowest, c.Took)
+		}
+	}
+	return slowest
+}
+
+// Attempts returns how many attempts arrived while calls were measured, or later.
+func (r Result) Attempts() int {
+	before, _ := slices.BinarySearch(r.Arrivals, r.From)
+	return len(r.Arrivals) - before
+}
+
+// ExtraLoad returns the attempts beyond one per measured call, as a share of those calls.
+func (r Result) ExtraLoad() float64 { return float64(r.Attempts())/float64(len(r.measured())) - 1 }
 
 // PeakLoad returns the most attempts in any 200 ms of the fault, as a multiple of the usual.
 func (r Result) PeakLoad() float64 {

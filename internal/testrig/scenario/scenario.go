@@ -3,6 +3,7 @@
 package scenario
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -19,6 +20,9 @@ const (
 	Healthy = 10 * time.Second
 
 	answerTime = 2 * time.Millisecond
+
+	// badKey is the header that marks a request which always fails.
+	badKey = "bad-request"
 )
 
 // Scenario is one kind of trouble.
@@ -30,7 +34,12 @@ type Scenario struct {
 
 	// serve returns the server's behaviour for one run, by time since the fault
 	// began, which is negative before it.
-	serve func(rate int) behaviour
+	serve func(Traffic) behaviour
+
+	badEvery int  // one request in so many always fails
+	asProxy  bool // failures are those of a proxy with no backend
+	shape    Shape
+	traffic  *Traffic // nil for evenly spaced calls
 
 	clients   int           // that share the load, if more than one
 	burst     int           // calls that start with the fault, in place of the steady load
@@ -65,6 +74,28 @@ func (s Scenario) Behind(services int) Scenario {
 // WithServerOptions returns the scenario with options for the services along its chain.
 func (s Scenario) WithServerOptions(opts ...grpc.ServerOption) Scenario {
 	s.hopOpts = opts
+	return s
+}
+
+// AsProxy returns the scenario with each failure answered as by a proxy that has no
+// backend. That is Envoy's text over gRPC, and a bare 503 over HTTP.
+func (s Scenario) AsProxy() Scenario {
+	s.asProxy = true
+	return s
+}
+
+// A Shape makes one whole call.
+type Shape func(context.Context, testpb.TestServiceClient, ...grpc.CallOption) error
+
+// Unary is the shape of a scenario's calls, unless it is given another.
+func Unary(ctx context.Context, c testpb.TestServiceClient, opts ...grpc.CallOption) error {
+	_, err := c.Unary(ctx, &testpb.Request{Id: 1}, opts...)
+	return err
+}
+
+// Of returns the scenario with calls of another shape.
+func (s Scenario) Of(shape Shape) Scenario {
+	s.shape = shape
 	return s
 }
 
@@ -116,32 +147,50 @@ func (s Scenario) Run(rate int, client Client) (Result, error) {
 	return result, nil
 }
 
-func (s Scenario) script(rate int, fault time.Time) testserver.Script {
+// server returns the server of one run. It is safe for concurrent use.
+func (s Scenario) server(rate int) func(since time.Duration, isBad bool) testserver.Step {
 	var mu sync.Mutex
-	serve := s.serve(rate)
-	return func(a testserver.Attempt) testserver.Step {
-		if a.Method == testpb.TestService_Get_FullMethodName {
-			return failFor(time.Hour)(rate)(a.At.Sub(fault))
-		}
+	serve := s.serve(*cmp.Or(s.traffic, &Traffic{Rate: rate}))
+	return func(since time.Duration, isBad bool) testserver.Step {
 		mu.Lock()
 		defer mu.Unlock()
-		return serve(a.At.Sub(fault))
+		step := serve(since)
+		if isBad && since >= 0 {
+			step = unavailable
+		}
+		switch t := s.traffic; {
+		case step.Err != nil && s.asProxy:
+			return noBackend
+		case t == nil:
+		case step.Err == nil:
+			step.Delay = cmp.Or(t.Answer, answerTime)
+		default:
+			step.Delay = cmp.Or(t.Failure, answerTime)
+		}
+		return step
 	}
 }
 
-func (s Scenario) load(rate int, fault time.Time, callers []testpb.TestServiceClient) (measured Calls) {
-	load := Load{Rate: rate, For: Healthy + s.To}
-	if s.burst > 0 {
-		load.For, load.Burst = Healthy, s.burst
+func (s Scenario) script(rate int, fault time.Time) testserver.Script {
+	serve := s.server(rate)
+	return func(a testserver.Attempt) testserver.Step {
+		isToNeighbour := a.Method == testpb.TestService_Get_FullMethodName
+		return serve(a.At.Sub(fault), isToNeighbour || a.Metadata[badKey] != nil)
+	}
+}
+
+func (s Scenario) load(rate int, fault time.Time, clients []testpb.TestServiceClient) (measured Calls) {
+	shape := s.shape
+	if shape == nil {
+		shape = Unary
 	}
 	toNeighbour := func(i int) bool { return s.neighbour && i%2 == 1 }
-	calls := load.Run(fault, func(ctx context.Context, i int) error {
-		call := callers[i%len(callers)].Unary
+	calls := s.drive(rate, fault, func(ctx context.Context, client, i int) error {
 		if toNeighbour(i) {
-			call = callers[i%len(callers)].Get
+			_, err := clients[client].Get(ctx, &testpb.Request{})
+			return err
 		}
-		_, err := call(ctx, &testpb.Request{})
-		return err
+		return shape(ctx, clients[client])
 	})
 	for i, c := range calls {
 		if !toNeighbour(i) {

@@ -1,4 +1,5 @@
-package httpscenario
+// Package httpserver runs a real net/http server in memory, for tests under synctest.
+package httpserver
 
 import (
 	"context"

@@ -1,4 +1,4 @@
-package httpscenario
+package httpserver
 
 import (
 	"errors"

@@ -53,19 +53,34 @@ const (
 	pushbackAlreadyRetried = "-2"
 )
 
-// pushbackOf returns what the server said about retrying.
-func pushbackOf(a Attempt) decision.Pushback {
-	if values := a.Trailer[pushbackKey]; len(values) > 0 {
-		ms, err := strconv.ParseInt(values[0], 10, 64)
-		if err != nil || ms < 0 || len(values) > 1 {
+// pushbackOf returns what the server said about retrying. A trailer may hold several
+// values, as when a handler forwards its downstream's and the server interceptor adds one.
+func pushbackOf(a Attempt) (said decision.Pushback) {
+	values := a.Trailer[pushbackKey]
+	for _, value := range values {
+		ms, err := strconv.ParseInt(value, 10, 64)
+		switch {
+		case value == pushbackAlreadyRetried:
+			said.AlreadyRetried = true
+		case err != nil || ms < 0:
 			return decision.Pushback{Kind: decision.DoNotRetry}
+		default:
+			said.Kind = decision.AtLeast
+			said.Delay = max(said.Delay, decision.Saturate(float64(ms)*float64(time.Millisecond)))
 		}
-		return decision.Pushback{Kind: decision.Exactly, Delay: decision.Saturate(float64(ms) * float64(time.Millisecond))}
 	}
-	if delay, ok := leastWait(a.Err); ok {
-		return decision.Pushback{Kind: decision.AtLeast, Delay: min(delay, math.MaxInt64-1)}
+	switch {
+	case said.AlreadyRetried || len(values) == 0:
+		if delay, ok := leastWait(a.Err); ok {
+			said.Kind = decision.AtLeast
+			said.Delay = max(said.Delay, min(delay, math.MaxInt64-1))
+		}
+	case len(values) == 1:
+		said.Kind = decision.Exactly
+	default: // gRFC A6 allows only one delay
+		return decision.Pushback{Kind: decision.DoNotRetry}
 	}
-	return decision.Pushback{}
+	return said
 }
 
 // leastWait returns the delay in a RetryInfo detail or an [UpstreamError].
@@ -80,10 +95,4 @@ func leastWait(err error) (time.Duration, bool) {
 		return upstream.RetryAfter, true
 	}
 	return 0, false
-}
-
-// saysAlreadyRetried reports whether the server has given up on a server of its own.
-func saysAlreadyRetried(a Attempt) bool {
-	values := a.Trailer[pushbackKey]
-	return len(values) == 1 && values[0] == pushbackAlreadyRetried
 }

@@ -1,10 +1,13 @@
 package grpcretry_test
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"math"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -16,11 +19,11 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/grpcretry/grpcretry"
+	"github.com/grpcretry/grpcretry/internal/testrig/scenario"
 	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
 
-// With no waits, time earns no tokens.
 var noBackoff = grpcretry.WithBackoff(0, 0)
 
 func failsFirstAttempts(a testserver.Attempt) step {
@@ -30,32 +33,95 @@ func failsFirstAttempts(a testserver.Attempt) step {
 	return step{}
 }
 
-func TestOnlyCallsThatRetriesFailToSaveAreCharged(t *testing.T) {
-	eachShape(t, func(t *testing.T, call shape) {
-		notFound := fail(codes.NotFound)
-		r := newRig(t, steps(down, step{}, down, notFound, down, down, down, down, step{}, down, down), noBackoff, grpcretry.WithBudget(0, 2))
-		require.NoError(t, call(t.Context(), r))
-		assertUntouched(t, call(t.Context(), r), codes.NotFound)
-		assertGaveUp(t, call(t.Context(), r), grpcretry.ErrMaxAttempts, 3, codes.Unavailable)
-		assertGaveUp(t, call(t.Context(), r), grpcretry.ErrBudgetExhausted, 1, codes.Unavailable)
-		require.NoError(t, call(t.Context(), r))
-		require.NoError(t, call(t.Context(), r, grpcretry.WithoutBudget()))
-		assert.Zero(t, r.elapsed())
-		r.saw(12)
-	})
+// A switchable server plays one step for all attempts, until the test sets another.
+type switchable struct{ atomic.Pointer[step] }
+
+func (s *switchable) script(testserver.Attempt) step { return *cmp.Or(s.Load(), &step{}) }
+
+// seasonedRig is past a connection's first calls, which the budget never refuses.
+func seasonedRig(t *testing.T, opts ...grpcretry.Option) (*rig, *switchable) {
+	t.Helper()
+	server := new(switchable)
+	r := newRig(t, server.script, append(options{noJitter}, opts...)...)
+	require.NoError(t, r.call())
+	time.Sleep(6 * time.Second)
+	return r, server
 }
 
-func TestSuccessesEarnRetries(t *testing.T) {
+// sends returns how many attempts of one call reach the server, a second after the last call.
+func (r *rig) sends(call shape, opts ...grpc.CallOption) int {
+	time.Sleep(time.Second)
+	before := r.Count()
+	r.start = time.Now()
+	_ = call(r.t.Context(), r, opts...)
+	return r.Count() - before
+}
+
+// drainBudget fails calls until the budget refuses one, and returns how many it let retry.
+func (r *rig) drainBudget() (admitted int) {
+	r.t.Helper()
+	for ; !errors.Is(r.call(), grpcretry.ErrBudgetExhausted); admitted++ {
+		require.Less(r.t, admitted, 100, "the budget refused no call")
+		time.Sleep(300 * ms)
+	}
+	return admitted
+}
+
+func TestTwoFailedCallsStopRetriesAndAnswersBringThemBack(t *testing.T) {
 	for name, answer := range map[string]step{"OK": {}, "NotFound": fail(codes.NotFound)} {
 		t.Run(name, func(t *testing.T) {
 			eachShape(t, func(t *testing.T, call shape) {
-				r := newRig(t, steps(down, answer, down, answer, down), noBackoff, grpcretry.WithBudget(0.5, 0))
-				for range 2 {
-					require.ErrorIs(t, call(t.Context(), r), grpcretry.ErrBudgetExhausted)
-					require.ErrorIs(t, call(t.Context(), r), answer.Err)
+				r, server := seasonedRig(t)
+				server.Store(&down)
+				assert.Equal(t, []int{3, 3, 1}, []int{r.sends(call), r.sends(call), r.sends(call)})
+				assert.Equal(t, 3, r.sends(call, grpcretry.WithoutBudget()))
+				server.Store(&answer)
+				for range 5 {
+					assert.Equal(t, 1, r.sends(call))
 				}
-				require.NoError(t, call(t.Context(), r))
-				r.saw(6)
+				server.Store(&down)
+				assert.Equal(t, 3, r.sends(call))
+			})
+		})
+	}
+}
+
+func TestCallsThatARetrySavesCostNothing(t *testing.T) {
+	eachShape(t, func(t *testing.T, call shape) {
+		r := newRig(t, func(a testserver.Attempt) step {
+			if a.Number%3 == 0 {
+				return step{}
+			}
+			return down
+		})
+		for range 100 {
+			require.NoError(t, call(t.Context(), r))
+		}
+		r.saw(300)
+	})
+}
+
+func TestACallThatIsCutShortCountsToo(t *testing.T) {
+	for name, limit := range map[string]func(context.Context) (context.Context, context.CancelFunc){
+		"by a deadline": func(ctx context.Context) (context.Context, context.CancelFunc) {
+			return context.WithTimeout(ctx, 1900*ms)
+		},
+		"by a caller that cancels": func(ctx context.Context) (context.Context, context.CancelFunc) {
+			ctx, cancel := context.WithCancel(ctx)
+			time.AfterFunc(1900*ms, cancel)
+			return ctx, cancel
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachShape(t, func(t *testing.T, call shape) {
+				r, server := seasonedRig(t)
+				server.Store(new(after(700*ms, down)))
+				hasty := func(ctx context.Context, c testpb.TestServiceClient, _ ...grpc.CallOption) error {
+					ctx, cancel := limit(ctx)
+					defer cancel()
+					return call(ctx, c)
+				}
+				assert.Equal(t, []int{3, 3, 1}, []int{r.sends(hasty), r.sends(hasty), r.sends(hasty)})
 			})
 		})
 	}
@@ -87,22 +153,64 @@ func failsFor(d time.Duration, s step) testserver.Script {
 	}
 }
 
-func TestABurstOnANewConnectionKeepsItsRetries(t *testing.T) {
+func TestABurstKeepsItsRetries(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
 		r := newRig(t, failsFor(140*ms, down))
 		assert.Zero(t, burst(1000, func() error { return call(t.Context(), r) }))
 		r.saw(3000)
 	})
+	runInSynctest(t, "and is one piece of evidence if it fails", func(t *testing.T) {
+		r := newRig(t, always(down))
+		for _, total := range []int{300, 600, 700} {
+			assert.Equal(t, 100, burst(100, func() error { return r.call() }))
+			r.saw(total)
+			time.Sleep(time.Second)
+		}
+	})
 }
 
-func TestTwentyQuickFailingCallsGetTheirAttempts(t *testing.T) {
-	for _, limit := range []int{2, 3, 10} {
-		runInSynctest(t, fmt.Sprint(limit), func(t *testing.T) {
-			r := newRig(t, always(down), grpcretry.WithBackoff(ms, 10*ms), grpcretry.WithMaxAttempts(limit))
-			for range 20 {
+func TestAConnectionsFirstCallsAreNotRefused(t *testing.T) {
+	for _, limit := range []int{3, 4} {
+		runInSynctest(t, fmt.Sprint(limit, " attempts"), func(t *testing.T) {
+			r := newRig(t, always(down), grpcretry.WithBackoff(70*ms, 100*ms), noJitter, grpcretry.WithMaxAttempts(limit))
+			for range 10 {
 				require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
 			}
-			r.saw(20 * limit)
+			require.ErrorIs(t, r.call(), grpcretry.ErrBudgetExhausted, "though they were counted")
+			r.saw(10*limit + 1)
+		})
+	}
+	runInSynctest(t, "unless they come after 5 s", func(t *testing.T) {
+		r := newRig(t, always(down), noJitter)
+		var attempts []int
+		for range 6 {
+			attempts = append(attempts, r.sends(scenario.Unary))
+		}
+		assert.Equal(t, []int{3, 3, 3, 3, 1, 1}, attempts)
+	})
+}
+
+func TestALargerBudgetAllowsMore(t *testing.T) {
+	for reserve, want := range map[int]int{0: 0, 50: 1, 100: 2, 500: 9} {
+		runInSynctest(t, fmt.Sprint("reserve ", reserve), func(t *testing.T) {
+			r, server := seasonedRig(t, grpcretry.WithBudget(0.1, reserve))
+			server.Store(&down)
+			assert.Equal(t, want, r.drainBudget())
+			r.saw(1 + 3*want + 1)
+		})
+	}
+	for ratio, want := range map[float64]int{0: 1, 0.1: 1, 0.5: 3} {
+		runInSynctest(t, fmt.Sprint("ratio ", ratio), func(t *testing.T) {
+			r, server := seasonedRig(t, grpcretry.WithBudget(ratio, 100))
+			server.Store(&down)
+			for range 8 {
+				r.sends(scenario.Unary)
+			}
+			server.Store(nil)
+			r.sends(scenario.Unary)
+			r.sends(scenario.Unary)
+			server.Store(&down)
+			assert.Equal(t, want, r.sends(scenario.Unary), "attempts after two successes")
 		})
 	}
 }
@@ -127,74 +235,97 @@ func TestAnAdmittedCallKeepsItsAttempts(t *testing.T) {
 	}
 }
 
-// drainBudget fails calls until the budget refuses one.
-func (r *rig) drainBudget() {
-	r.t.Helper()
-	for range 100 {
-		if errors.Is(r.call(noBackoff), grpcretry.ErrBudgetExhausted) {
-			return
+func TestTimeAloneBringsRetriesBack(t *testing.T) {
+	runInSynctest(t, "in under a minute", func(t *testing.T) {
+		r, server := seasonedRig(t)
+		server.Store(&down)
+		for range 10 {
+			r.sends(scenario.Unary)
 		}
-	}
-	r.t.Fatal("the budget refused no call")
-}
-
-func TestAQuietClientHasItsRetriesBackInAMinute(t *testing.T) {
-	runInSynctest(t, "all of them", func(t *testing.T) {
-		r := newRig(t, always(down))
-		r.drainBudget()
-		r.saw(50*3 + 1)
-		time.Sleep(time.Minute)
-		r.drainBudget()
-		r.saw(2 * (50*3 + 1))
+		time.Sleep(52 * time.Second)
+		assert.Equal(t, 3, r.sends(scenario.Unary))
 	})
 }
 
-func TestARefusedCallWaitsOnlyIfItsScheduleIsLong(t *testing.T) {
-	patient := grpcretry.WithMaxAttempts(8)
+// refusingRig has a server that is down, and a budget that has just refused a call.
+func refusingRig(t *testing.T) (*rig, *switchable) {
+	t.Helper()
+	r, server := seasonedRig(t)
+	server.Store(&down)
+	for range 8 {
+		r.sends(scenario.Unary)
+	}
+	r.start = time.Now()
+	return r, server
+}
+
+func TestARefusedCallSkipsTheRetryAndNotTheWait(t *testing.T) {
 	for name, c := range map[string]struct {
-		opts []grpc.CallOption
-		took time.Duration
+		failure step
+		opt     grpcretry.Option
+		took    time.Duration
 	}{
-		"the default":          {nil, 0},
-		"0.7 s of backoff":     {[]grpc.CallOption{grpcretry.WithMaxAttempts(4)}, 0},
-		"1.5 s of backoff":     {[]grpc.CallOption{grpcretry.WithMaxAttempts(5)}, 1500 * ms},
-		"more than the window": {[]grpc.CallOption{patient}, 7 * time.Second},
-		"no limit":             {[]grpc.CallOption{grpcretry.WithMaxAttempts(math.MaxInt)}, 7 * time.Second},
-		"a nearer deadline":    {[]grpc.CallOption{patient, grpcretry.WithCallTimeout(3 * time.Second)}, 3 * time.Second},
-		"no window":            {[]grpc.CallOption{patient, grpcretry.WithReconnectWait(0)}, 0},
+		"the default":       {down, noJitter, 300 * ms},
+		"five attempts":     {down, grpcretry.WithMaxAttempts(5), 1500 * ms},
+		"a nearer deadline": {down, grpcretry.WithCallTimeout(250 * ms), 100 * ms},
+		"a stated delay":    {retryInfo(time.Second), noJitter, 2 * time.Second},
+		"a slow failure":    {after(700*ms, down), noJitter, 3*700*ms + 300*ms},
+		"a very slow one":   {after(20*time.Second, down), noJitter, 22300 * ms},
 	} {
-		runInSynctest(t, name, func(t *testing.T) {
-			r := newRig(t, always(down))
-			r.drainBudget()
-			assertGaveUp(t, r.call(c.opts...), grpcretry.ErrBudgetExhausted, 1, codes.Unavailable)
-			assertBetween(t, r.elapsed(), max(0, c.took-300*ms), c.took)
-			r.saw(151 + 1)
+		t.Run(name, func(t *testing.T) {
+			eachShape(t, func(t *testing.T, call shape) {
+				r, server := seasonedRig(t)
+				server.Store(&down)
+				for range 8 {
+					r.sends(call)
+				}
+				server.Store(&c.failure)
+				before := r.Count()
+				r.start = time.Now()
+				assert.ErrorIs(t, call(t.Context(), r, c.opt), grpcretry.ErrBudgetExhausted)
+				assert.Equal(t, c.took, r.elapsed())
+				r.saw(before + 1)
+			})
 		})
 	}
-	runInSynctest(t, "not once the window is over", func(t *testing.T) {
-		r := newRig(t, always(down))
-		r.drainBudget()
-		time.Sleep(7 * time.Second)
-		require.ErrorIs(t, r.call(patient), grpcretry.ErrBudgetExhausted)
-		assert.Equal(t, 7*time.Second, r.elapsed())
-		r.saw(151 + 1)
-	})
-	runInSynctest(t, "until successes admit it", func(t *testing.T) {
+	runInSynctest(t, "and is saved if the server is back by then", func(t *testing.T) {
+		r, server := refusingRig(t)
+		before := r.Count()
+		time.AfterFunc(200*ms, func() {
+			server.Store(nil)
+			assert.Zero(t, burst(5, func() error { return r.call() }))
+		})
 		events, observer := observe()
-		r := newRig(t, failsFor(time.Second, down))
-		r.drainBudget()
-		time.AfterFunc(2*time.Second, func() { assert.Zero(t, burst(10, func() error { return r.call() })) })
-		require.NoError(t, r.call(patient, observer))
-		assertBetween(t, r.elapsed(), 2*time.Second, 2300*ms)
+		require.NoError(t, r.call(observer))
+		assert.Equal(t, 300*ms, r.elapsed())
 		assert.Equal(t, []string{"retry", "end"}, kinds(events.all()))
 		assert.Equal(t, grpcretry.CauseBudget, events.all()[0].Cause)
-		r.saw(151 + 10 + 2)
+		r.saw(before + 5 + 2)
+	})
+	runInSynctest(t, "a skipped retry counts towards the limit", func(t *testing.T) {
+		r, server := refusingRig(t)
+		before := r.Count()
+		time.AfterFunc(200*ms, func() {
+			server.Store(nil)
+			burst(5, func() error { return r.call() })
+			server.Store(&down)
+		})
+		assertGaveUp(t, r.call(), grpcretry.ErrMaxAttempts, 2, codes.Unavailable)
+		r.saw(before + 5 + 2)
+	})
+	runInSynctest(t, "waiting calls do not lock each other out", func(t *testing.T) {
+		r, server := refusingRig(t)
+		before := r.Count()
+		time.AfterFunc(ms, func() { server.Store(nil) })
+		assert.Zero(t, burst(50, func() error { return r.call(grpcretry.WithMaxAttempts(math.MaxInt)) }))
+		assert.Less(t, r.elapsed(), 25*time.Second)
+		r.saw(before + 2*50)
 	})
 }
 
 func TestEachMethodOfAConnectionHasItsOwnBudget(t *testing.T) {
 	runInSynctest(t, "whichever interceptor it has", func(t *testing.T) {
-		shared := interceptors(noBackoff)
+		shared := interceptors()
 		broken, other := dialRig(t, testserver.Start(always(down)), shared...), dialRig(t, testserver.Start(always(down)), shared...)
 		broken.drainBudget()
 		assert.Equal(t, 3, broken.attemptsOf(service+"Get"))
@@ -205,6 +336,7 @@ func TestEachMethodOfAConnectionHasItsOwnBudget(t *testing.T) {
 
 func TestClosedConnectionsLeaveNoState(t *testing.T) {
 	shared := interceptors(noBackoff)
+	var states []func() bool
 	for range 10 {
 		runInSynctest(t, "a thousand", func(t *testing.T) {
 			server := testserver.Start(failsFirstAttempts)
@@ -213,15 +345,17 @@ func TestClosedConnectionsLeaveNoState(t *testing.T) {
 				conn, err := server.Dial(shared...)
 				require.NoError(t, err)
 				require.NoError(t, conn.Invoke(t.Context(), unaryMethod, &testpb.Request{}, &testpb.Response{}))
+				states = append(states, grpcretry.WatchState(conn))
 				require.NoError(t, conn.Close())
 			}
 			require.Equal(t, 2000, server.Count())
 		})
 	}
-	for i := 0; i < 100 && grpcretry.ConnectionCount() > 0; i++ {
+	for i := 0; i < 100 && len(states) > 0; i++ {
 		runtime.GC()
+		states = slices.DeleteFunc(states, func(isLive func() bool) bool { return !isLive() })
 	}
-	assert.Zero(t, grpcretry.ConnectionCount())
+	assert.LessOrEqual(t, len(states), 1, "the interceptor remembers one connection's")
 	runtime.KeepAlive(shared)
 }
 
@@ -230,7 +364,9 @@ func TestClosedConnectionsLeaveNoState(t *testing.T) {
 func TestASuccessTakesNoSharedLock(t *testing.T) {
 	r := newRig(t, steps(down), noBackoff)
 	require.NoError(t, r.call(), "a retry does take it, and leaves a budget to credit")
-	defer grpcretry.LockConnection(r.conn)()
+	lock := grpcretry.LockOf(r.conn)
+	lock.Lock()
+	defer lock.Unlock()
 
 	ctx, done := within(t, time.Minute), make(chan struct{})
 	go func() {
@@ -247,44 +383,4 @@ func TestASuccessTakesNoSharedLock(t *testing.T) {
 	case <-ctx.Done():
 		t.Error("a call waited for the connection's lock")
 	}
-}
-
-func TestHastyCallersDoNotCostOthersTheirBlip(t *testing.T) {
-	offer := func(r *rig, calls int, deadline func(i int) time.Duration) (lost int) {
-		var next atomic.Int32
-		return burst(calls, func() error {
-			i := int(next.Add(1)) - 1
-			time.Sleep(time.Duration(i) * ms / 2)
-			if err := r.call(grpcretry.WithCallTimeout(deadline(i))); deadline(i) > time.Second {
-				return err
-			}
-			return nil
-		})
-	}
-	runInSynctest(t, "one in fifty", func(t *testing.T) {
-		r := newRig(t, failsFor(200*ms, down), noJitter)
-		assert.Zero(t, offer(r, 400, func(i int) time.Duration { return 250*ms + time.Duration(i%50)*time.Second }))
-		r.saw(200*3 + 200*2 - 4)
-	})
-	runInSynctest(t, "but the budget still holds them back in an outage", func(t *testing.T) {
-		r := newRig(t, always(down), noJitter)
-		offer(r, 2000, func(int) time.Duration { return 250 * ms })
-		assert.InDelta(t, 2000+705, r.Count(), 5)
-	})
-}
-
-func TestARefundIsNoMoreThanWasPaid(t *testing.T) {
-	runInSynctest(t, "so a few saved calls do not admit the next burst", func(t *testing.T) {
-		r := newRig(t, func(a testserver.Attempt) step {
-			if a.Number%10 == 0 {
-				return step{}
-			}
-			return down
-		})
-		for range 6 {
-			burst(500, func() error { return r.call() })
-			time.Sleep(time.Second)
-		}
-		assert.InDelta(t, 1050, r.Count()-6*500, 250, "retries, of which the first burst makes 850")
-	})
 }

@@ -2,13 +2,11 @@ package grpcretry
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"google.golang.org/grpc"
 
 	"github.com/grpcretry/grpcretry/internal/decision"
-	"github.com/grpcretry/grpcretry/internal/redial"
 	"github.com/grpcretry/grpcretry/internal/route"
 	"github.com/grpcretry/grpcretry/internal/target"
 )
@@ -26,7 +24,7 @@ type call struct {
 	conn   *grpc.ClientConn // nil unless it is a real one
 	route  *route.Call      // nil unless the program has package steer
 
-	host       *redial.Host // nil unless it is an HTTP request
+	host       *host // nil unless it is an HTTP request
 	httpMethod string
 
 	state   decision.Call
@@ -76,6 +74,9 @@ func (c *call) begin() error {
 	if c.policy.AtMostOnce {
 		enclosing(c.ctx).noteAtMostOnceCall()
 	}
+	if c.target != nil {
+		c.state.Ordinal = c.target.Ordinal(c.started)
+	}
 	c.state.Attempts = 1
 	return nil
 }
@@ -97,16 +98,19 @@ func (c *call) retry(f *failure, kind EventKind) error {
 		}
 		c.emitRetry(kind, f, v)
 	}
-	if f.outage != nil {
-		defer f.outage.Join()()
-	}
+	isWaitingForServer := false
 	for v.Action == decision.Hold {
+		if v.AwaitsServer() && !isWaitingForServer {
+			isWaitingForServer = true
+			defer f.outage.Join()()
+		}
 		c.wait(v, f.outage)
 		v = c.decide(f)
 	}
 	if v.Action != decision.Stop {
-		c.wait(v, nil)
-		if c.started = time.Now(); c.interruption(c.started) != nil {
+		c.wait(v, f.outage)
+		c.started = time.Now()
+		if c.interruption(c.started) != nil {
 			v = c.decide(f)
 		}
 	}
@@ -120,7 +124,8 @@ func (c *call) retry(f *failure, kind EventKind) error {
 	return nil
 }
 
-// wait sleeps as v says, or until the call is interrupted or the outage, if any, is over.
+// wait sleeps as v says, or until the call is interrupted. A wait for the server also
+// ends with the outage.
 func (c *call) wait(v decision.Verdict, outage *target.Outage) {
 	if v.Wait <= 0 {
 		return
@@ -128,14 +133,10 @@ func (c *call) wait(v decision.Verdict, outage *target.Outage) {
 	start := time.Now()
 	ctx, cancel := context.WithTimeout(c.ctx, v.Wait)
 	defer cancel()
-	if outage != nil {
+	if v.AwaitsServer() {
 		defer context.AfterFunc(outage.Over(), cancel)()
 	}
-	if c.host != nil && outage != nil && v.Cause == decision.ByConnection {
-		c.host.AwaitTurn(ctx)
-	} else {
-		sleep(ctx, c.conn, outage != nil)
-	}
+	sleep(ctx, c.conn, v.AwaitsServer())
 	c.history.waited += time.Since(start)
 }
 
@@ -145,8 +146,8 @@ func (c *call) stop(f *failure, v decision.Verdict) error {
 	untouched := f.Committed || c.policy.disabled()
 	switch {
 	case v.Reason == nil:
-		if _, gaveUp := errors.AsType[*Error](f.Err); f.class == Terminal && !gaveUp {
-			c.creditBudget() // a server that refuses a request is still at work
+		if f.Answered {
+			c.countAnswer()
 		}
 		return f.Err
 	case f.Interrupted != nil && (c.last == nil || untouched):
@@ -161,15 +162,17 @@ func (c *call) stop(f *failure, v decision.Verdict) error {
 	return &Error{Reason: v.Reason, Attempts: c.state.Attempts, Last: c.last}
 }
 
-// succeeded credits the attempt in progress.
+// succeeded counts the attempt in progress as a success.
 func (c *call) succeeded() {
-	c.last, c.history.failingSince = nil, time.Time{}
-	c.creditBudget()
+	c.last = nil
+	c.state.Failing = false
+	c.history.failingSince = time.Time{}
+	c.countAnswer()
 }
 
-func (c *call) creditBudget() {
+func (c *call) countAnswer() {
 	if c.target != nil {
-		c.target.Credit(c.method, &c.policy.Policy, &c.state)
+		c.target.CountAnswer(c.method)
 	}
 }
 

@@ -39,10 +39,8 @@ func (r *Retrier) Describe(method string) string {
 		add(p.classifier == nil, "retries %v", p.retryCodes)
 		add(true, "backoff %v to %v (times %v, jitter %v)", b.Initial, b.Max, b.Multiplier, b.Jitter)
 		add(true, "max pushback %v", p.MaxPushback)
-		add(p.Budget == nil, "no budget")
-		if p.Budget != nil {
-			add(true, "budget ratio %v reserve %v", p.Budget.Ratio, p.Budget.Reserve)
-		}
+		add(p.NoBudget, "no budget")
+		add(!p.NoBudget, "budget ratio %v reserve %v", p.Budget.Ratio, p.Budget.Reserve)
 		addTime("reconnect wait", p.ReconnectWait)
 		addTime("startup wait", p.StartupWait)
 		add(true, "replay limit %d B", p.replayLimit)

@@ -21,6 +21,7 @@ var (
 	ErrBudgetExhausted = decision.ErrBudgetExhausted
 	ErrDeadlineTooNear = decision.ErrDeadlineTooNear
 	ErrPushback        = decision.ErrPushback
+	ErrAlreadyRetried  = decision.ErrAlreadyRetried
 	ErrMaybeSent       = decision.ErrMaybeSent
 	ErrConnClosed      = errors.New("client connection closed")
 )

@@ -130,7 +130,7 @@ func (c *call) emit(e Event) {
 		e.Target = c.conn.CanonicalTarget()
 	}
 	if c.host != nil {
-		e.Attempt.Method, e.StaticMethod, e.Target = c.httpMethod, roundtrip.IsStandardMethod(c.httpMethod), c.host.Name
+		e.Attempt.Method, e.StaticMethod, e.Target = c.httpMethod, roundtrip.IsStandardMethod(c.httpMethod), c.host.name
 	}
 	for _, observe := range c.policy.observers {
 		observe(c.ctx, e)

@@ -1,11 +1,21 @@
 package grpcretry
 
-import "google.golang.org/grpc"
+import (
+	"reflect"
+	"sync"
+	"weak"
 
-// ConnectionCount returns how many connections have state.
-var ConnectionCount = connections.Len
+	"google.golang.org/grpc"
+)
 
-// LockConnection takes the lock on what cc's calls share, their budgets included.
-func LockConnection(cc *grpc.ClientConn) (unlock func()) {
-	return connections.Get(cc, newConnection).Lock()
+// WatchState returns a function that reports whether what cc's calls share is still in memory.
+func WatchState(cc *grpc.ClientConn) (isLive func() bool) {
+	state := weak.Make(connections.Get(cc, newConnection))
+	return func() bool { return state.Value() != nil }
+}
+
+// LockOf returns the lock on what cc's calls share, their budgets included.
+func LockOf(cc *grpc.ClientConn) *sync.Mutex {
+	shared := reflect.ValueOf(&connections.Get(cc, newConnection).Target).Elem()
+	return (*sync.Mutex)(shared.FieldByName("mu").Addr().UnsafePointer())
 }

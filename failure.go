@@ -1,6 +1,7 @@
 package grpcretry
 
 import (
+	"errors"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -53,10 +54,17 @@ func (c *call) examine(f *failure, now time.Time) {
 	} else {
 		f.class = c.policy.classify(f.Attempt)
 	}
-	f.Retryable = f.class == Retryable
-	if f.Retryable {
+	switch f.class {
+	case Retryable:
+		f.Retryable = true
 		f.Pushback = pushbackOf(f.Attempt)
 		f.outage = c.outageOf(f)
+	case Terminal:
+		_, gaveUp := errors.AsType[*Error](f.Err)
+		f.Answered = !gaveUp
+		if f.Answered && f.Peer != nil && c.method != "" {
+			c.target.Served(c.method, f.Started)
+		}
 	}
 }
 
@@ -65,15 +73,15 @@ func (c *call) outageOf(f *failure) *target.Outage {
 	switch {
 	case c.method == "": // Do cannot tell when its server is back
 		return nil
-	case f.resumable && saysAlreadyRetried(f.Attempt):
+	case f.resumable && f.Pushback.AlreadyRetried:
 		// To a watch, such a server is a proxy that has lost its backend.
-		f.Pushback = decision.Pushback{}
-		return c.target.NoBackend(c.method, &c.policy.Policy, f.Ended)
-	case f.Pushback.Kind == decision.NoPushback && isNoBackend(f.Attempt):
-		return c.target.NoBackend(c.method, &c.policy.Policy, f.Ended)
+		f.Pushback.AlreadyRetried = false
+		return c.target.NoBackend(c.method, &c.policy.Policy, &f.Failure)
+	case f.Pushback == (decision.Pushback{}) && isNoBackend(f.Attempt):
+		return c.target.NoBackend(c.method, &c.policy.Policy, &f.Failure)
 	case f.Unsent && (f.timedOut || statusOf(f.Err).Code() == codes.Unavailable) && isDown(c.conn):
 		conn := c.conn
-		return c.target.Unreachable(&c.policy.Policy, f.Started, func(d time.Duration) bool { return awaitReady(conn, d) })
+		return c.target.Reconnecting(&c.policy.Policy, &f.Failure, func(d time.Duration) bool { return awaitReady(conn, d) })
 	}
 	return nil
 }

@@ -64,7 +64,7 @@ func (u *unaryCall) hedge(first unaryAttempt, reply any) (unaryAttempt, *failure
 	}
 
 	decider := outcome{attempt: first}
-	if delay > 0 && u.state.Attempts < u.policy.MaxAttempts {
+	if delay > 0 && u.state.HasAttemptsLeft(&u.policy.Policy) {
 		decider = u.race(first, reply.(proto.Message), delay)
 	} else {
 		decider.failure = u.try(u.ctx, first, u.state.Attempts, reply)
@@ -171,7 +171,7 @@ func (r *race) awaitLosers() {
 }
 
 func (r *race) startHedge(ctx context.Context) bool {
-	if !r.target.Hedge(r.method, &r.policy.Policy, &r.state, r.interruption(time.Now())) {
+	if r.interruption(time.Now()) != nil || !r.target.Hedge(r.method, &r.policy.Policy, &r.state) {
 		return false
 	}
 	r.state.Attempts++

@@ -95,7 +95,7 @@ func TestWhatIsNotHedged(t *testing.T) {
 		r := newRig(t, steps(after(5*ms, down), slow), hedged, grpcretry.WithBudget(0, 0))
 		assertGaveUp(t, r.call(), grpcretry.ErrBudgetExhausted, 1, codes.Unavailable)
 		require.NoError(t, r.call())
-		r.sawAt(0, 5*ms)
+		r.saw(2)
 	})
 	runInSynctest(t, "a reply that cannot be isolated", func(t *testing.T) {
 		r := dialRig(t, protoServer(steps(after(50*ms, down), slow)), interceptors(hedged, noJitter)...)

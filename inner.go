@@ -90,9 +90,9 @@ func (in *innerCalls) noteGivingUp(c *decision.Call, f *failure, v decision.Verd
 	leftToCaller := c.Attempts == 1 && (errors.Is(v.Reason, ErrDisabled) || errors.Is(v.Reason, ErrCommitted))
 	in.note(func(s *innerSummary) {
 		switch {
-		case c.ServerSaidStop && !saysAlreadyRetried(f.Attempt):
+		case c.ServerSaidStop:
 			s.serverSaidStop = true
-		case c.ServerSaidStop || !leftToCaller && v.Cause != decision.ByPushback:
+		case c.AlreadyRetried || !leftToCaller && v.Cause != decision.ByPushback:
 			s.gaveUp = true
 		case c.NotBefore.After(s.notBefore):
 			s.notBefore = c.NotBefore

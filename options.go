@@ -10,9 +10,14 @@ import (
 	"github.com/grpcretry/grpcretry/internal/decision"
 )
 
-// WithMaxAttempts limits a call to n attempts, the first included. The default
-// is 3 and the least is 1. With math.MaxInt, a call that the budget admits is
-// retried until its context ends. It is one setting with [Disable].
+// WithMaxAttempts limits a call to n attempts, the first included. The default is 3
+// and the least is 1. With math.MaxInt, a call is retried until its context ends.
+//
+// A retry that the budget skips counts towards the limit. Attempts made while waiting
+// for a server do not, so a proxy with no backend may see more than n, unless n is 1.
+// WithReconnectWait(0) makes the limit strict.
+//
+// It overrides an earlier [Disable], and a later Disable overrides it.
 func WithMaxAttempts(n int) Option {
 	if n < 1 {
 		return invalid("WithMaxAttempts(%d): want at least 1", n)
@@ -96,28 +101,29 @@ func WithReplayLimit(bytes int) Option {
 	return setting(func(p *policy) { p.replayLimit = bytes })
 }
 
-// WithBudget sizes the retry budget, which limits the calls that retries fail to
-// save. Each connection has one for each method. Such a call costs a token for each
-// retry that it was allowed, up to 5, and each success earns ratio tokens. A budget
-// starts with reserve tokens, and only a busy client saves more. Larger values allow more retries,
-// and the defaults are 0.1 and 100.
+// WithBudget sizes the retry budget, which skips a method's retries while they are not
+// working. Failed calls raise a score, and retries are skipped while it is high.
+//
+// reserve sets how high the score may go, and ratio how fast successes lower it. Larger
+// values allow more retries. With the defaults, 0.1 and 100, a quiet client's retries stop
+// after two failed calls and a busy client's after 0.7 s. Three successes in a row bring them back.
 //
 // It is invalid as a call option, since calls share the budget.
 func WithBudget(ratio float64, reserve int) Option {
 	if !within(ratio, 0, math.MaxFloat64) || reserve < 0 {
 		return invalid("WithBudget(%v, %d): want a finite ratio and a reserve, both 0 or more", ratio, reserve)
 	}
-	return newOption(budgetRule(ratio, float64(reserve)))
+	return newOption(budgetRule(decision.Terms{Ratio: ratio, Reserve: float64(reserve)}))
 }
 
-func budgetRule(ratio, reserve float64) rule {
-	terms := &decision.Terms{Ratio: ratio, Reserve: reserve}
-	return rule{isBudget: true, set: func(p *policy) { p.Budget = terms }}
+func budgetRule(terms decision.Terms) rule {
+	return rule{isBudget: true, set: func(p *policy) { p.Budget, p.NoBudget = terms, false }}
 }
 
-// WithoutBudget lets every call use all its attempts, however many are failing.
+// WithoutBudget lets every call use all its attempts, however many are failing. It
+// overrides an earlier [WithBudget], and a later WithBudget overrides it.
 func WithoutBudget() Option {
-	return setting(func(p *policy) { p.Budget = nil })
+	return setting(func(p *policy) { p.NoBudget = true })
 }
 
 // AtMostOnce retries, when on, only attempts that provably never ran: those

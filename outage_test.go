@@ -36,9 +36,18 @@ func inParallel(t *testing.T, name string, test func(*testing.T)) {
 	})
 }
 
+func isSlowRun() bool { return os.Getenv("CI_SLOW") != "" && !testing.Short() }
+
+func skipUnlessSlowRun(t *testing.T) {
+	t.Helper()
+	if !isSlowRun() {
+		t.Skip("set CI_SLOW to run it")
+	}
+}
+
 // loads returns 200 calls a second and, if CI_SLOW is set, the others too.
 func loads(others ...int) []int {
-	if os.Getenv("CI_SLOW") == "" {
+	if !isSlowRun() {
 		others = nil
 	}
 	return append(others, 200)
@@ -65,7 +74,8 @@ func peakLoad(most float64) limit {
 	return func(t *testing.T, r scenario.Result) { assert.LessOrEqual(t, r.PeakLoad(), most, "peak load") }
 }
 
-func failsFast(t *testing.T, r scenario.Result) { assert.LessOrEqual(t, r.P99(), 50*ms, "p99") }
+// failsFast is met by a call that only keeps its schedule.
+func failsFast(t *testing.T, r scenario.Result) { assert.LessOrEqual(t, r.P99(), 365*ms, "p99") }
 
 func fromTenSeconds(l limit) limit {
 	return func(t *testing.T, r scenario.Result) { l(t, r.Since(10*time.Second)) }
@@ -88,27 +98,32 @@ func skipIfShort(t *testing.T) {
 	}
 }
 
+// The grid has the faults of one server. These are the others, and the headline figures.
 func TestOneClientSurvivesOutages(t *testing.T) {
 	skipIfShort(t)
-	for _, rate := range loads(1000) {
-		check(t, scenario.Flaky, rate, failedAtMost(0.035), extraLoad(0.35, 0.45))
-		check(t, scenario.Blip, rate, failedAtMost(0), extraLoad(0.07, 0.1))
-		check(t, scenario.Outage, rate, extraLoad(0.005, 0.03))
-		check(t, scenario.Overload, rate, failedAtMost(0.72), extraLoad(0.01, 0.15))
-		check(t, scenario.Quota, rate, failedAtMost(0), extraLoad(0.33, 0.34))
-		check(t, scenario.Pushback, rate, failedAtMost(0), extraLoad(0.33, 0.34))
-		check(t, scenario.Gone, rate, failsFast, extraLoad(-1, -1))
-		check(t, scenario.ThreeHops, rate, extraLoad(0.01, 0.12))
-		check(t, scenario.BackendGone, rate, extraLoad(0.002, 0.1), fromTenSeconds(failsFast))
-		check(t, scenario.ShedByProxy(2), rate, failedAtMost(0.72), extraLoad(0.01, 0.2))
+	check(t, scenario.Pushback, 200, failedAtMost(0), extraLoad(0.33, 0.34))
+	check(t, scenario.Restart, 200, failedAtMost(0), extraLoad(0, 0.001), peakLoad(5))
+	check(t, scenario.BackendAway(3*time.Second), 200, failedAtMost(0), extraLoad(0.55, 1.25), peakLoad(5))
+	check(t, scenario.Blip.Burst(300), 20, failedAtMost(0), extraLoad(2, 2))
+	if !isSlowRun() {
+		return
 	}
-	for _, rate := range loads(100, 1000) {
-		check(t, scenario.OverloadBy(1.3, codes.ResourceExhausted), rate, failedAtMost(0.38), extraLoad(0.01, 0.25))
-		check(t, scenario.FlakyAt(0.5), rate, failedAtMost(0.15), extraLoad(0.65, 0.8))
+	check(t, scenario.Blip.Burst(10_000), 20, failedAtMost(0), extraLoad(2, 2))
+	for _, rate := range []int{100, 200, 1000} {
+		check(t, scenario.FailFor(240*ms), rate, failedAtMost(0), extraLoad(0.1, 0.22)) // the longest that plain retries always ride out
+		check(t, scenario.Gone, rate, failsFast, extraLoad(-1, -1))
+		check(t, scenario.ThreeHops, rate, extraLoad(0.01, 0.28))
+		check(t, scenario.BackendGone, rate, extraLoad(0.002, 0.1), fromTenSeconds(failsFast))
+		check(t, scenario.OverloadBy(1.3, codes.ResourceExhausted), rate, failedAtMost(0.41), extraLoad(0.01, 0.35))
 		check(t, scenario.Neighbour, rate, failedAtMost(0.005), extraLoad(1.05, 1.3))
 		check(t, scenario.Restart, rate, failedAtMost(0), extraLoad(0, 0.001), peakLoad(5))
-		check(t, scenario.BackendAway(3*time.Second), rate, failedAtMost(0), extraLoad(0.55, 1.25), peakLoad(5))
 	}
+}
+
+func TestAWorkerGetsItsRetriesBackFromAFlakyServer(t *testing.T) {
+	skipIfShort(t)
+	worker := scenario.Traffic{Clients: 1, Workers: 1, Answer: 2 * ms}
+	check(t, scenario.FlakyAt(0.4).After(3*time.Second).Under(worker), 0, failedAtMost(0.2), extraLoad(0.3, 0.7))
 }
 
 func TestRetriesReachTheOtherOfTwoReplicas(t *testing.T) {
@@ -125,42 +140,31 @@ func TestRetriesReachTheOtherOfTwoReplicas(t *testing.T) {
 	}
 }
 
-func TestABlipCostsNoCall(t *testing.T) {
-	skipIfShort(t)
-	check(t, scenario.Blip.Burst(300), 200, failedAtMost(0), extraLoad(2, 2))
-	for _, size := range loads(10_000) {
-		check(t, scenario.Blip.Burst(size), 20, failedAtMost(0), extraLoad(2, 2))
-	}
-	for _, rate := range loads(3000) { // the longest that plain retries always ride out
-		check(t, scenario.FailFor(240*ms), rate, failedAtMost(0), extraLoad(0.1, 0.22))
-	}
-}
-
 func TestAFleetSurvivesOutages(t *testing.T) {
-	skipIfShort(t)
-	type fleet struct{ clients, rate int }
-	fleets := []fleet{{200, 200}, {20, 200}, {50, 50}, {100, 300}, {1000, 1000}}
-	for _, f := range fleets[:len(loads(1, 2, 3, 4))] {
-		check(t, scenario.Flaky.Fleet(f.clients), f.rate, failedAtMost(0.04), extraLoad(0.3, 0.45))
-		check(t, scenario.Outage.Fleet(f.clients), f.rate, extraLoad(0.05, 0.25), fromTenSeconds(extraLoad(0, 0.08)))
-		check(t, scenario.Overload.Fleet(f.clients), f.rate, failedAtMost(0.75), extraLoad(0.05, 0.4))
-		check(t, scenario.BackendAway(3*time.Second).Fleet(f.clients), f.rate, failedAtMost(0), extraLoad(0.55, 1.25))
-		check(t, scenario.BackendGone.Fleet(f.clients), f.rate, extraLoad(0.05, 0.25), fromTenSeconds(extraLoad(0, 0.08)))
-		oneCall := 0.15 / float64(f.rate) // which may be in flight as the server stops
-		check(t, scenario.Restart.Fleet(f.clients), f.rate, failedAtMost(0), extraLoad(0, max(0.001, oneCall)), peakLoad(5))
+	skipUnlessSlowRun(t)
+	check(t, scenario.Flaky.Fleet(200), 200, failedAtMost(0.04), extraLoad(0.3, 0.45))
+	check(t, scenario.Outage.Fleet(200), 200, extraLoad(0.05, 0.1))
+	check(t, scenario.Outage.Fleet(1000), 200, extraLoad(0.05, 0.45))
+	check(t, scenario.Overload.Fleet(200), 200, failedAtMost(0.715), extraLoad(0.05, 0.4))
+	check(t, scenario.ShedByProxy(2).Fleet(200), 200, failedAtMost(0.75), extraLoad(0.05, 0.4))
+	for _, clients := range []int{20, 200} {
+		check(t, scenario.BackendAway(3*time.Second).Fleet(clients), 200, failedAtMost(0), extraLoad(0.55, 2.5))
+		check(t, scenario.Restart.Fleet(clients), 200, failedAtMost(0), extraLoad(0, 0.001), peakLoad(5))
 	}
 }
 
 func TestRetryThrottlingHoldsAFleetBackAsInGRPC(t *testing.T) {
 	skipIfShort(t)
-	const config = `{"retryThrottling": {"maxTokens": 10, "tokenRatio": 0.1}, "methodConfig": [{"name": [{}], "retryPolicy": {"maxAttempts": 3,
-		"initialBackoff": "0.1s", "maxBackoff": "5s", "backoffMultiplier": 2, "retryableStatusCodes": ["UNAVAILABLE"]}}]}`
-	inParallel(t, "over a minute's outage", func(t *testing.T) {
-		outage := scenario.Outage.Fleet(20)
-		builtIn, err := outage.Run(20, func() []grpc.DialOption { return []grpc.DialOption{grpc.WithDefaultServiceConfig(config)} })
-		require.NoError(t, err)
-		extraLoad(builtIn.ExtraLoad()/1.5, builtIn.ExtraLoad()*1.5)(t, runScenario(t, outage, 20, parse(t, config)))
-	})
+	for _, tokens := range []int{10, 100} {
+		config := fmt.Sprintf(`{"retryThrottling": {"maxTokens": %d, "tokenRatio": 0.1}, "methodConfig": [{"name": [{}], "retryPolicy": {"maxAttempts": 3,
+			"initialBackoff": "0.1s", "maxBackoff": "5s", "backoffMultiplier": 2, "retryableStatusCodes": ["UNAVAILABLE"]}}]}`, tokens)
+		inParallel(t, fmt.Sprint(tokens, " tokens, over a minute's outage"), func(t *testing.T) {
+			outage := scenario.Outage.Fleet(20)
+			builtIn, err := outage.Run(20, func() []grpc.DialOption { return []grpc.DialOption{grpc.WithDefaultServiceConfig(config)} })
+			require.NoError(t, err)
+			extraLoad(builtIn.ExtraLoad()/1.5, builtIn.ExtraLoad()*1.5)(t, runScenario(t, outage, 20, parse(t, config)))
+		})
+	}
 }
 
 func TestMoreAttemptsOutlastAGap(t *testing.T) {

@@ -33,7 +33,7 @@ var defaultPolicy = policy{
 		Backoff:       decision.Backoff{Initial: 100 * time.Millisecond, Max: 5 * time.Second, Multiplier: 2, Jitter: 0.2},
 		MaxPushback:   time.Minute,
 		ReconnectWait: 7 * time.Second,
-		Budget:        &decision.Terms{Ratio: 0.1, Reserve: 100},
+		Budget:        decision.DefaultTerms,
 	},
 	retryCodes:  defaultRetryCodes,
 	replayLimit: 256 << 10,

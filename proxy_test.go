@@ -120,27 +120,31 @@ func TestEveryCutIsResumed(t *testing.T) {
 	})
 }
 
-func TestOnlyNoBackendKeepsTheLastAttempt(t *testing.T) {
+func TestOnlyNoBackendIsWaitedFor(t *testing.T) {
 	for name, c := range map[string]struct {
 		failure []h2Frame
-		took    time.Duration
+		waits   bool
 	}{
-		"HTTP 502":             {plainHTTP("502"), 4020 * ms},
-		"HTTP 503":             {plainHTTP("503"), 4020 * ms},
-		"no healthy upstream":  {localReply("no healthy upstream"), 4020 * ms},
-		"Envoy cannot connect": {localReply(envoyReset + "connection failure"), 4020 * ms},
-		"Envoy sheds load":     {localReply(envoyReset + "overflow"), 300 * ms},
-		"HTTP 504":             {plainHTTP("504"), 300 * ms},
-		"a server's own":       {localReply("busy"), 300 * ms},
-		"a 502 passed on":      {localReply("unexpected HTTP status code received from server: 502"), 300 * ms},
+		"HTTP 502":             {plainHTTP("502"), true},
+		"HTTP 503":             {plainHTTP("503"), true},
+		"no healthy upstream":  {localReply("no healthy upstream"), true},
+		"Envoy cannot connect": {localReply(envoyReset + "connection failure"), true},
+		"Envoy sheds load":     {localReply(envoyReset + "overflow"), false},
+		"HTTP 504":             {plainHTTP("504"), false},
+		"a server's own":       {localReply("busy"), false},
+		"a 502 passed on":      {localReply("unexpected HTTP status code received from server: 502"), false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachShape(t, func(t *testing.T, call shape) {
 				w := newWireRig(t, [][]h2Frame{wholeAnswer, c.failure, c.failure, c.failure}, interceptors(noJitter)...)
 				require.NoError(t, w.call())
-				assertGaveUp(t, call(within(t, 5*time.Second), w), grpcretry.ErrMaxAttempts, 3, codes.Unavailable)
-				assert.Equal(t, c.took, w.elapsed())
-				w.saw(4)
+				if err := call(t.Context(), w); c.waits {
+					require.NoError(t, err)
+					w.saw(5)
+				} else {
+					assertGaveUp(t, err, grpcretry.ErrMaxAttempts, 3, codes.Unavailable)
+					w.saw(4)
+				}
 			})
 		})
 	}
@@ -161,71 +165,6 @@ func proxiedRig(t *testing.T, script testserver.Script, maxAge time.Duration, op
 	return &rig{testpb.NewTestServiceClient(conn), server, t, conn, time.Now()}, proxy
 }
 
-func TestABackendThatIsAway(t *testing.T) {
-	away := func(t *testing.T, d time.Duration, script testserver.Script) (*rig, *testserver.Proxy) {
-		r, proxy := proxiedRig(t, script, 0, noJitter)
-		require.NoError(t, r.call())
-		r.stopFor(d)
-		return r, proxy
-	}
-	eachShape(t, func(t *testing.T, call shape) {
-		r, proxy := away(t, 1500*ms, steps())
-		events, observer := observe()
-		require.NoError(t, call(within(t, 5*time.Second), r, observer))
-		assert.Len(t, proxy.Arrivals(), 1+3)
-		assert.Equal(t, grpcretry.CauseNoBackend, events.all()[1].Cause)
-	})
-	runInSynctest(t, "a success of the same service releases a call", func(t *testing.T) {
-		r, proxy := away(t, time.Second, steps())
-		for at, method := range map[time.Duration]string{2 * time.Second: "/other.Service/Get", 3 * time.Second: service + "Get"} {
-			time.AfterFunc(at, func() { assert.NoError(t, r.conn.Invoke(t.Context(), method, &testpb.Request{}, &testpb.Response{})) })
-		}
-		require.NoError(t, r.call())
-		assert.Equal(t, 3*time.Second, r.elapsed())
-		assert.Len(t, proxy.Arrivals(), 1+2+3)
-	})
-	runInSynctest(t, "but not one that began before the outage", func(t *testing.T) {
-		noBackend := step{Err: status.Error(codes.Unavailable, "no healthy upstream")}
-		r := newRig(t, steps(step{}, step{Delay: time.Second}, noBackend, noBackend))
-		require.NoError(t, r.call())
-		go func() { assert.NoError(t, r.call()) }()
-		time.Sleep(ms)
-		require.NoError(t, r.call())
-		assert.Greater(t, r.elapsed(), 6*time.Second)
-		r.saw(5)
-	})
-	runInSynctest(t, "gets one window", func(t *testing.T) {
-		r, proxy := away(t, 30*time.Second, steps())
-		require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
-		assertBetween(t, r.elapsed(), 6300*ms, 7*time.Second)
-		time.Sleep(time.Second)
-		r.start = time.Now()
-		require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
-		assert.Equal(t, 300*ms, r.elapsed())
-
-		time.Sleep(30 * time.Second)
-		require.NoError(t, r.call())
-		r.stopFor(3 * time.Second)
-		require.NoError(t, r.call(), "and the next outage another")
-		assert.Len(t, proxy.Arrivals(), 1+3+3+1+3)
-	})
-	runInSynctest(t, "loses no call of a burst that nothing follows", func(t *testing.T) {
-		r, _ := away(t, 3*time.Second, steps())
-		assert.Zero(t, burst(300, func() error { return r.call() }))
-		r.saw(301)
-	})
-	runInSynctest(t, "is not waited for if it never worked", func(t *testing.T) {
-		r, proxy := proxiedRig(t, steps(), 0, noJitter)
-		r.stop()
-		require.ErrorIs(t, r.call(), grpcretry.ErrMaxAttempts)
-		assert.Equal(t, 300*ms, r.elapsed())
-
-		r.stopFor(2 * time.Second)
-		require.NoError(t, r.call(grpcretry.WithStartupWait(5*time.Second)))
-		assert.Len(t, proxy.Arrivals(), 6)
-	})
-}
-
 func TestAtMostOnceRetriesAStreamThatAGoAwayExcluded(t *testing.T) {
 	eachShape(t, func(t *testing.T, call shape) {
 		w := newWireRig(t, [][]h2Frame{excludeAll}, interceptors(atMostOnce)...)
@@ -242,29 +181,4 @@ func TestAtMostOnceRetriesAStreamThatAGoAwayExcluded(t *testing.T) {
 			})
 		})
 	}
-}
-
-func TestAFlakyProxyDoesNotStallASequentialCaller(t *testing.T) {
-	runInSynctest(t, "beyond two windows", func(t *testing.T) {
-		const calls = 100
-		answers := slices.Concat([][]h2Frame{wholeAnswer}, slices.Repeat([][]h2Frame{plainHTTP("503"), plainHTTP("503"), wholeAnswer}, calls))
-		w := newWireRig(t, answers, interceptors(noJitter)...)
-		for range 1 + calls {
-			require.NoError(t, w.call())
-		}
-		assertBetween(t, w.elapsed(), calls*300*ms, calls*300*ms+2*7*time.Second)
-		w.saw(1 + 3*calls)
-	})
-}
-
-func TestACallIsReleasedFromAnOutageThatWasSuperseded(t *testing.T) {
-	runInSynctest(t, "after a minute with no other call", func(t *testing.T) {
-		r, _ := proxiedRig(t, steps(), 0, grpcretry.WithReconnectWait(5*time.Minute))
-		require.NoError(t, r.call())
-		r.stopFor(70*time.Second + 50*ms)
-		time.AfterFunc(70*time.Second, func() { assert.NoError(t, r.call()) })
-		require.NoError(t, r.call())
-		assertBetween(t, r.elapsed(), 70*time.Second, 71*time.Second)
-		r.saw(3)
-	})
 }

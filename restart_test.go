@@ -194,8 +194,9 @@ func TestADropSpendsAttemptsAndBudget(t *testing.T) {
 		shedding.Store(true)
 		defer shedding.Store(false)
 		assertGaveUp(t, call(t.Context(), r), grpcretry.ErrMaxAttempts, 3, codes.Unavailable)
-		assertGaveUp(t, call(t.Context(), r), grpcretry.ErrBudgetExhausted, 1, codes.Unavailable)
 		assert.Equal(t, 300*ms, r.elapsed())
+		time.Sleep(time.Second)
+		assertGaveUp(t, call(t.Context(), r), grpcretry.ErrBudgetExhausted, 1, codes.Unavailable)
 		r.saw(1)
 	})
 }

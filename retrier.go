@@ -8,7 +8,6 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/grpcretry/grpcretry/internal/memo"
-	"github.com/grpcretry/grpcretry/internal/redial"
 	"github.com/grpcretry/grpcretry/internal/target"
 	"github.com/grpcretry/grpcretry/internal/weakmap"
 )
@@ -23,7 +22,7 @@ type Retrier struct {
 	usualConn weakmap.Shortcut[grpc.ClientConn, connection]
 	noConn    connection // what calls with a nil ClientConn share
 
-	hosts memo.Map[redial.Host] // what requests through Transport share
+	hosts memo.Map[host] // what requests through Transport share
 }
 
 // New returns a Retrier, or the error of the first invalid option. Unlike

@@ -63,7 +63,7 @@ func TestUpdate(t *testing.T) {
 		retrier := mustNew(t)
 		r := dialRig(t, testserver.Start(always(down)), retrier.DialOptions()...)
 		r.drainBudget()
-		require.NoError(t, retrier.Update(grpcretry.WithBudget(0.2, 500)))
+		require.NoError(t, retrier.Update(grpcretry.WithBudget(0.2, 120)))
 		assert.Equal(t, 1, r.attemptsOf(unaryMethod))
 	})
 	runInSynctest(t, "is atomic under load", func(t *testing.T) {
@@ -116,14 +116,14 @@ func TestOnlyARetriersDoHasABudget(t *testing.T) {
 	runInSynctest(t, "over 1,000 failing calls", func(t *testing.T) {
 		attempts := func(do func(context.Context, func(context.Context) error, ...grpcretry.Option) error, opts ...grpcretry.Option) (n int) {
 			for range 1000 {
-				require.Error(t, do(t.Context(), func(context.Context) error { n++; return grpcretry.ErrRateLimited }, append(opts, noBackoff)...))
+				require.Error(t, do(t.Context(), func(context.Context) error { n++; return grpcretry.ErrRateLimited }, opts...))
 			}
 			return n
 		}
 		retrier := mustNew(t)
 		assert.Equal(t, 3000, attempts(grpcretry.Do))
-		assert.Equal(t, 1100, attempts(retrier.Do))
-		assert.Equal(t, 1100, attempts(mustNew(t).Do), "one for each")
+		assert.Equal(t, 1020, attempts(retrier.Do))
+		assert.Equal(t, 1020, attempts(mustNew(t).Do), "one for each")
 		assert.Equal(t, 2000, attempts(retrier.Do, grpcretry.WithoutBudget(), grpcretry.WithMaxAttempts(2)))
 		assert.Zero(t, attempts(retrier.Do, grpcretry.WithBudget(1, 1)), "which a call cannot size")
 	})

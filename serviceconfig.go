@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/grpcretry/grpcretry/internal/decision"
 	"github.com/grpcretry/grpcretry/internal/serviceconfig"
 )
 
@@ -18,8 +19,8 @@ import (
 // interceptor's other options say. An entry ranks as [ForMethod] of its name
 // would, and a field that it lacks keeps the interceptor's value.
 //
-// retryThrottling becomes WithBudget(tokenRatio, maxTokens/3): gRPC stops at half its
-// tokens, and a call that fails three times costs three of those but two of these.
+// retryThrottling sizes the budget, so that retries stop after about as many failed
+// calls as they would in gRPC.
 //
 // The input is UTF-8 JSON of at most 4 MiB. A mistake gets an error with its path.
 func ParseServiceConfig(json []byte) (Option, error) {
@@ -46,7 +47,7 @@ func ParseServiceConfig(json []byte) (Option, error) {
 		rules = append(rules, r)
 	}
 	if t := config.Throttling; t != nil {
-		rules = append(rules, budgetRule(t.TokenRatio, math.Ceil(t.MaxTokens/3)))
+		rules = append(rules, budgetRule(decision.Terms{Ratio: t.TokenRatio, Reserve: math.Ceil(t.MaxTokens / 3), AsGRPC: true}))
 	}
 	return newOption(rules...), nil
 }

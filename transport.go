@@ -5,8 +5,8 @@ import (
 	"net/http"
 	"strings"
 
-	"github.com/grpcretry/grpcretry/internal/redial"
 	"github.com/grpcretry/grpcretry/internal/roundtrip"
+	"github.com/grpcretry/grpcretry/internal/target"
 )
 
 // Transport returns a RoundTripper that retries through base, or through
@@ -28,6 +28,12 @@ func (r *Retrier) Transport(base http.RoundTripper) http.RoundTripper {
 	return &transport{r, base}
 }
 
+// A host is what all requests to one HTTP host share.
+type host struct {
+	target.Target
+	name string
+}
+
 type transport struct {
 	retrier *Retrier
 	base    http.RoundTripper
@@ -40,10 +46,10 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, misuse("the request has no URL")
 	}
 	name := strings.ToLower(req.URL.Host)
-	host := t.retrier.hosts.Get(name, func() *redial.Host { return redial.NewHost(strings.Clone(name)) })
+	to := t.retrier.hosts.Get(name, func() *host { return &host{name: strings.Clone(name)} })
 	h.call = call{
-		ctx: req.Context(), policy: t.retrier.policyFor(""), target: &host.Target,
-		host: host, httpMethod: cmp.Or(req.Method, http.MethodGet),
+		ctx: req.Context(), policy: t.retrier.policyFor(""), target: &to.Target,
+		host: to, httpMethod: cmp.Or(req.Method, http.MethodGet),
 	}
 	return h.result(h.run(h.try))
 }

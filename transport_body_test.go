@@ -176,7 +176,7 @@ func TestRetriesReuseTheConnection(t *testing.T) {
 
 func TestGivingUpAfterAWaitKeepsTheResponse(t *testing.T) {
 	// An empty budget refuses the call, which has a long schedule and so waits first.
-	patient := options{grpcretry.WithBudget(0, 0), grpcretry.WithMaxAttempts(10)}
+	patient := options{grpcretry.WithBudget(0, 0), grpcretry.WithMaxAttempts(6)}
 	for name, body := range map[string]string{"small": "broken", "beyond what is read ahead": strings.Repeat("0123456789", 50_000)} {
 		eachHTTPVersion(t, name, func(t *testing.T, http2 bool) {
 			events, observer := observe()
@@ -185,7 +185,7 @@ func TestGivingUpAfterAWaitKeepsTheResponse(t *testing.T) {
 			require.NoError(t, got.err)
 			assert.Equal(t, 500, got.code)
 			assert.True(t, got.body == body) //nolint:testifylint // Equal would print it all.
-			assert.Greater(t, time.Since(s.start), 5*time.Second)
+			assert.Equal(t, 3100*ms, time.Since(s.start))
 			assert.ErrorIs(t, events.all()[1].Reason, grpcretry.ErrBudgetExhausted)
 			s.saw(1)
 		})

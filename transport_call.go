@@ -27,7 +27,6 @@ type httpCall struct {
 	failed *failure         // nil if it succeeded
 
 	cancelCall context.CancelFunc // call.cancel, moved here so that the timeout outlives run and covers the body
-	leaveHost  func()             // set once a dial has failed
 }
 
 var errNoResponse = errors.New("grpcretry: the base RoundTripper returned neither a response nor an error")
@@ -114,10 +113,7 @@ func (h *httpCall) failureOfError(err error, timedOut bool) *failure {
 	f.Unsent = dialFailed || roundtrip.WasExcludedByGoAway(err)
 	f.Unrepeatable = !roundtrip.IsIdempotent(h.httpMethod, h.req.Header)
 	if h.complete(f); f.Retryable && dialFailed {
-		if h.leaveHost == nil {
-			h.leaveHost = h.host.Join()
-		}
-		f.outage = h.host.DialFailed(&h.policy.Policy, f.Started)
+		f.outage = h.host.Unreachable(&h.policy.Policy, &f.Failure)
 	}
 	return f
 }
@@ -138,7 +134,7 @@ func (h *httpCall) failureOfStatus() *failure {
 	f.Header = nil // not for observers: it may hold cookies and URLs
 
 	if f.Retryable && !hasDelay && (code == http.StatusBadGateway || code == http.StatusServiceUnavailable) {
-		f.outage = h.host.NoBackend(h.method, &h.policy.Policy, f.Ended)
+		f.outage = h.host.NoBackend(h.method, &h.policy.Policy, &f.Failure)
 	}
 	return f
 }
@@ -199,8 +195,5 @@ func (h *httpCall) cleanUp() {
 	h.discardResponse()
 	if h.cancelCall != nil {
 		h.cancelCall()
-	}
-	if h.leaveHost != nil {
-		h.leaveHost()
 	}
 }

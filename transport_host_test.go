@@ -141,21 +141,21 @@ func TestTransportWaitsForANewHostOnlyIfAsked(t *testing.T) {
 func TestTransportWaitsForAProxysBackend(t *testing.T) {
 	for _, code := range []int{502, 503} {
 		eachHTTPVersion(t, fmt.Sprint(code, " until another call gets through"), func(t *testing.T, http2 bool) {
-			s := newWorkingSite(t, http2, play(reply(code, ""), reply(code, "")))
-			time.AfterFunc(2*time.Second, func() { s.post() })
+			s := newWorkingSite(t, http2, slices.Repeat(play(reply(code, "")), 3))
+			time.AfterFunc(400*ms, func() { s.post() })
 			assert.Equal(t, gotOK, s.get())
-			s.sawAt(0, 0, 100*ms, 2*time.Second, 2*time.Second)
+			s.sawAt(0, 0, 100*ms, 300*ms, 400*ms, 400*ms)
 		})
 	}
-	runInSynctest(t, "a lone call keeps its last attempt until near its deadline", func(t *testing.T) {
-		s := newWorkingSite(t, false, play(reply502, reply502), grpcretry.WithCallTimeout(5*time.Second))
+	runInSynctest(t, "a lone call looks as the outage doubles in age", func(t *testing.T) {
+		s := newWorkingSite(t, false, slices.Repeat(play(reply502), 4))
 		assert.Equal(t, gotOK, s.get())
-		s.sawAt(0, 0, 100*ms, 4020*ms)
+		s.sawAt(0, 0, 100*ms, 300*ms, 600*ms, 1200*ms)
 	})
 	for name, fault := range map[string]http.HandlerFunc{"Retry-After": reply(503, "", "Retry-After", "0"), "500": reply500, "504": reply(504, "")} {
 		runInSynctest(t, "not for "+name, func(t *testing.T) {
-			s := newWorkingSite(t, false, play(fault, fault))
-			assert.Equal(t, gotOK, s.get())
+			s := newWorkingSite(t, false, play(fault, fault, fault))
+			assert.NotEqual(t, gotOK, s.get())
 			s.sawAt(0, 0, 100*ms, 300*ms)
 		})
 	}

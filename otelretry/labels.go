@@ -119,6 +119,7 @@ var reasons = []struct {
 	{grpcretry.ErrBudgetExhausted, "budget_exhausted"},
 	{grpcretry.ErrDeadlineTooNear, "deadline_too_near"},
 	{grpcretry.ErrPushback, "pushback"},
+	{grpcretry.ErrAlreadyRetried, "already_retried"},
 	{grpcretry.ErrMaybeSent, "maybe_sent"},
 	{grpcretry.ErrConnClosed, "conn_closed"},
 	{grpcretry.ErrDisabled, "disabled"},

@@ -60,17 +60,15 @@ func safeWrites() []grpc.DialOption {
 }
 
 func beforeASidecar() []grpc.DialOption {
-	return grpcretry.DialOptions(
-		grpcretry.WithStartupWait(30*time.Second),
-		grpcretry.WithMaxAttempts(12),
-	)
+	return grpcretry.DialOptions(grpcretry.WithStartupWait(30 * time.Second))
 }
 
 func throughALongGap() []grpc.DialOption {
-	return grpcretry.DialOptions(
-		grpcretry.WithReconnectWait(time.Minute),
-		grpcretry.WithMaxAttempts(20),
-	)
+	return grpcretry.DialOptions(grpcretry.WithReconnectWait(time.Minute))
+}
+
+func throughALongRefusal() []grpc.DialOption {
+	return grpcretry.DialOptions(grpcretry.WithMaxAttempts(20))
 }
 
 func failOver(ctx context.Context, primary, standby pb.TestServiceClient, req *pb.Request) (*pb.Response, error) {

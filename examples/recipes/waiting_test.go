@@ -30,23 +30,24 @@ func TestLongGap(t *testing.T) {
 		r := l.connect(t, server, opts...).run(healthy+length+3*time.Second, get)
 		return r, attemptsPerCall(t, server, r)
 	}
-	for name, g := range gaps {
+	for name, c := range map[string]struct {
+		gap
+		recipe []grpc.DialOption
+	}{
+		"stopped":        {stopped, throughALongGap()},
+		"behind a proxy": {noBackend, throughALongGap()},
+		"unavailable":    {unavailable, throughALongRefusal()},
+	} {
 		underLoads(t, name, func(t *testing.T, l load) {
-			r, perCall := through(t, l, g, throughALongGap())
+			r, perCall := through(t, l, c.gap, c.recipe)
 			assert.Zero(t, r.failed)
 			assert.Less(t, perCall, 8.0)
 		})
 	}
-	for name, half := range map[string]grpcretry.Option{
-		"attempts are not enough": grpcretry.WithMaxAttempts(20),
-		"the wait is not enough":  grpcretry.WithReconnectWait(time.Minute),
-	} {
-		underLoads(t, name, func(t *testing.T, l load) {
-			r, perCall := through(t, l, unavailable, grpcretry.DialOptions(half))
-			assert.Greater(t, r.failed, r.calls/10)
-			assert.Less(t, perCall, 8.0)
-		})
-	}
+	underLoads(t, "the wait does nothing for a server that answers", func(t *testing.T, l load) {
+		r, _ := through(t, l, unavailable, throughALongGap())
+		assert.Greater(t, r.failed, r.calls/10)
+	})
 }
 
 // The resolver plays grpc's for DNS, which has just looked and waits 30 s to look again.
@@ -110,7 +111,7 @@ func TestBeforeASidecar(t *testing.T) {
 		f := l.connect(t, server, beforeASidecar()...)
 		first := f.run(32*time.Second, get)
 		assert.Equal(t, first.calls, first.failed)
-		assert.Less(t, first.slowest, 75*time.Second, "the wait, and then the backoff")
+		assert.Less(t, first.slowest, 31*time.Second, "the wait, and then the backoff")
 		assert.Zero(t, server.Count())
 	})
 }

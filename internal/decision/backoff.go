@@ -27,17 +27,6 @@ func (b Backoff) delay(n int) time.Duration {
 	return Saturate(b.base(n) * (1 + b.Jitter*(2*rand.Float64()-1)))
 }
 
-// total adds up count waits that follow n earlier ones. The count may be
-// math.MaxInt, so the 64th wait stands for all later ones.
-func (b Backoff) total(n, count int) time.Duration {
-	summed := min(count, 64)
-	sum := b.base(n+summed) * float64(count-summed)
-	for i := range summed {
-		sum += b.base(n + i)
-	}
-	return Saturate(sum)
-}
-
 // stretch makes a server's delay up to 20% longer, so that the clients it was
 // sent to do not all return together. It stays well inside the time left.
 func (b Backoff) stretch(asked, left time.Duration) time.Duration {

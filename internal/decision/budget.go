@@ -2,180 +2,164 @@ package decision
 
 import "time"
 
+// The budget's numbers. Those per unit are multiplied by a field of [Terms].
 const (
-	// maxPrice keeps twenty failed calls within the default reserve.
-	maxPrice = 5
-	// A call that retries saved earns savedBonus times a success on top, up to maxBonus.
-	savedBonus, maxBonus = 5, 0.5
-	// Time alone refills a reserve in refillTime: by default, a token in 20 s.
-	refillTime = 2000 * time.Second
-	// The whole reserve is there for fullReserveFor after the first lost call.
-	fullReserveFor = 3 * time.Second
-	// After that a client keeps a token for each success of the last keepSeconds. A
-	// quiet one keeps quietShare of the reserve, and at least quietTokens.
-	keepSeconds, quietShare, quietTokens = 5, 0.06, 6
-	// Above busyRate successes a second, savings may pass the ceiling in proportion. A
-	// run of bad luck is that much longer, and would otherwise end credit.
-	busyRate = 200
-	// forgetAfter with no lost call, a budget is as new.
-	forgetAfter = time.Minute
-	// blip is the longest outage that three attempts by default always ride out.
-	blip = 240 * time.Millisecond
+	limitPerReserve  = 0.035 // retries stop at a score of 3.5 by default
+	rewardPerRatio   = 5     // an answer lowers the score by 0.5
+	discountPerRatio = 6     // and by 0.6 more until an attempt fails
+	headroom         = 2.5   // how far the score can rise above its limit
+	strainedShare    = 0.7   // of the limit
+	fadeTime         = 20 * time.Second
+
+	batchTime = 200 * time.Millisecond // jitter spreads a burst's third attempts over 120 ms
+
+	countedAfter     = 3   // attempts, made or skipped
+	unretriedPenalty = 0.5 // for a call that fails without a retry
+	maxPenalty       = countedAfter - 1
+
+	idleTime = 5 * time.Second
+
+	// FirstCalls of a connection are not refused, if they come within FirstCallsTime.
+	FirstCalls, FirstCallsTime = 10, 5 * time.Second
 )
 
 // Terms size a budget.
 type Terms struct {
-	Ratio   float64 // tokens that a success earns
-	Reserve float64 // the opening balance
+	Ratio   float64 // scales what an answer takes off the score
+	Reserve float64 // scales the score at which retries stop
+
+	// AsGRPC makes the budget stand in for gRPC's throttle. The score may then reach
+	// Reserve itself, and calls that end together each count in full.
+	AsGRPC bool
 }
 
-// Budget limits the calls of one method that retries fail to save. Charging every
-// retry would be simpler, but would starve a flaky server of retries that work.
-// The zero value is full.
+// DefaultTerms give the numbers that [Budget] describes.
+var DefaultTerms = Terms{Ratio: 0.1, Reserve: 100}
+
+func (t Terms) reward() float64 { return rewardPerRatio * t.Ratio }
+
+func (t Terms) limit() float64 {
+	if t.AsGRPC {
+		return t.Reserve - unretriedPenalty
+	}
+	return limitPerReserve * t.Reserve
+}
+
+func (t Terms) batchTime() time.Duration {
+	if t.AsGRPC {
+		return time.Nanosecond
+	}
+	return batchTime
+}
+
+// A Budget skips the retries of one method while they are not working. It is a score
+// from 0 to 6 of how badly calls have gone. The zero value has a score of 0.
+//
+// Each call is one observation. An answer from the server counts -0.5. A call that
+// fails counts the retries that it started, at most 2, or 0.5 if it started none. It
+// is counted once its third attempt has failed or been skipped, or when it ends
+// sooner, whatever ends it. A call that a retry saves before then is just an answer,
+// so a flaky server keeps its retries.
+//
+// Calls that end together are one piece of evidence: the observations of each 200 ms
+// are averaged, and the average is added to the score. So a burst is one failure, a
+// busy client needs 0.7 s to look bad, and a quiet one two failed calls. A batch with
+// only one failed call is added up instead. Otherwise a worker that pauses after each
+// failure would have its failures count singly and its answers together, and would
+// never get its retries back. The score also falls by 1 every 20 seconds.
+//
+// A call may retry while the score is under 3.5, counting 0.6 off for each answer
+// since the last failed attempt, so that retries return as soon as the server does.
+// One call may also retry when no attempt has ended for 5 s, or calls that are all
+// waiting would never learn anything.
+//
+// Answers are only counted, so that they need neither a lock nor a clock. The budget
+// reads the count when it is asked, and takes them to have been evenly spaced.
 type Budget struct {
-	successes traffic
-	balance   float64
-	lowSince  time.Time // zero while the balance is above half its ceiling
+	score   float64
+	updated time.Time
 
-	// A low balance alone may be a blip, whose calls will all be saved and refunded.
-	// So credit ends only when a call is also lost.
-	noCredit bool
+	answers          int64 // the count at the latest update
+	answersAtFailure int64 // the count when an attempt last failed
+	lastAttempt      time.Time
 
-	lost                int // calls lost or refused, less those saved after all
-	firstLoss, lastLoss time.Time
-	balanceAtFirstLoss  float64
-	followsTraffic      bool // the ceiling is no longer the whole reserve
+	batch batch
 }
 
-// A ticket is a call's standing with the budget.
-type ticket struct {
-	admitted  bool
-	successes int64 // the method's, when the call was admitted
-	charged   bool
-	paid      float64 // which may be less than the price
-	lost      bool
+// A batch holds the observations that have yet to be added to the score.
+type batch struct {
+	sum, size float64
+	failures  int
+	end       time.Time
 }
 
-// An account is a budget as one policy sees it at one time. With a nil Budget it
-// allows everything.
-type account struct {
-	*Budget
-	terms   Terms
-	ceiling float64 // the size of the budget at present
-	price   float64 // of a call that is not saved: a token for each retry allowed
-	now     time.Time
+func (b *batch) observe(value, count float64) {
+	b.sum += value * count
+	b.size += count
 }
 
-// openAccount brings the budget up to date.
-func openAccount(p *Policy, t Target, now time.Time) account {
-	if t.Budget == nil || p.Budget == nil {
-		return account{}
+func (b *batch) value() float64 {
+	if b.failures == 1 {
+		return b.sum
 	}
-	a := account{Budget: t.Budget, terms: *p.Budget, price: float64(min(p.MaxAttempts-1, maxPrice)), now: now}
-	reserve := a.terms.Reserve
+	return b.sum / max(1, b.size)
+}
 
-	successes, elapsed := a.successes.advance(t.Successes, now)
-	a.balance += successes*a.terms.Ratio + reserve*elapsed.Seconds()/refillTime.Seconds()
-	if now.Sub(a.lastLoss) >= forgetAfter {
-		*a.Budget = Budget{successes: a.successes, balance: reserve, noCredit: reserve < 1, lastLoss: now}
+// update brings the score up to now, given the count of answers so far.
+func (b *Budget) update(t Terms, answers int64, now time.Time) {
+	if now.Before(b.updated) { // another call read the clock later, and came first
+		now = b.updated
+	}
+	fresh, elapsed := float64(answers-b.answers), now.Sub(b.updated)
+	b.answers, b.updated = answers, now
+	if fresh > 0 {
+		b.lastAttempt = now
 	}
 
-	a.ceiling = max(1, reserve)
-	if a.lost > 0 && now.Sub(a.firstLoss) >= fullReserveFor {
-		a.followTraffic()
+	sinceBatch, afterBatch := now.Sub(b.batch.end), 0.0
+	if sinceBatch > 0 {
+		afterBatch = fresh * sinceBatch.Seconds() / elapsed.Seconds()
 	}
-	a.setBalance(a.balance)
-	return a
+	b.batch.observe(-t.reward(), fresh-afterBatch)
+	if sinceBatch >= 0 {
+		b.add(t, b.batch.value())
+		b.add(t, -t.reward()*min(afterBatch, sinceBatch.Seconds()/t.batchTime().Seconds()))
+		b.batch = batch{end: now.Add(t.batchTime())}
+	}
+	b.add(t, -elapsed.Seconds()/fadeTime.Seconds())
 }
 
-// followTraffic lowers the ceiling. A fleet has a reserve in every client, so in
-// trouble that lasts, each may keep only its share.
-func (a *account) followTraffic() {
-	a.ceiling = min(a.ceiling, max(quietTokens, quietShare*a.terms.Reserve, keepSeconds*a.successes.perSecond))
-	if !a.followsTraffic {
-		// What has been spent since the first loss counts against the new ceiling too.
-		spent := a.balanceAtFirstLoss - a.balance
-		a.balance = min(a.balance, max(0, a.ceiling-spent))
-		a.followsTraffic, a.noCredit = true, true // until the balance is found to be high
-	}
+func (b *Budget) add(t Terms, change float64) {
+	b.score = min(max(0, b.score+change), t.limit()+headroom)
 }
 
-func (a account) setBalance(balance float64) {
-	a.balance = min(balance, a.ceiling*max(1, a.successes.perSecond/busyRate))
-	switch {
-	case a.balance > a.ceiling/2 && !a.empty():
-		a.lowSince, a.noCredit = time.Time{}, false
-	case a.lowSince.IsZero():
-		a.lowSince = a.now
-	}
+func (b *Budget) noteFailedAttempt() {
+	b.answersAtFailure, b.lastAttempt = b.answers, b.updated
 }
 
-func (a account) empty() bool { return a.Budget != nil && a.balance < 1 }
+func (b *Budget) countFailedCall(retries int) {
+	b.batch.failures++
+	b.batch.observe(max(unretriedPenalty, float64(min(retries, maxPenalty))), 1)
+}
 
-// admit asks once for all of a call's retries. While there is credit, any number of
-// calls can ride out a blip together. Without it a call pays first, so that a crowd
-// cannot all spend the same last token.
-func (a account) admit(t *ticket) bool {
-	switch {
-	case a.Budget == nil || t.admitted:
-		t.admitted = true
+// level is the score, less the discount for answers since the last failed attempt.
+func (b *Budget) level(t Terms) float64 {
+	return b.score - discountPerRatio*t.Ratio*float64(b.answers-b.answersAtFailure)
+}
+
+func (b *Budget) isRefusing(t Terms) bool { return b.level(t) >= t.limit() }
+
+// isStrained reports whether the budget is refusing retries, or nearly so.
+func (b *Budget) isStrained(t Terms) bool { return b.level(t) >= strainedShare*t.limit() }
+
+// admit reports whether one more call may retry.
+func (b *Budget) admit(t Terms) bool {
+	if b.updated.Sub(b.lastAttempt) >= idleTime {
+		b.lastAttempt = b.updated // the other waiting calls go by how this one fares
 		return true
-	case a.noCredit && a.empty():
-		a.lose(t)
-		return false
-	case a.noCredit:
-		a.take(t, a.price)
 	}
-	t.admitted, t.successes = true, a.successes.counted
-	return true
+	return !b.isRefusing(t)
 }
 
-func (a account) take(t *ticket, tokens float64) {
-	t.charged, t.paid = true, tokens
-	a.setBalance(a.balance - tokens)
-}
-
-// charge takes the price of a call whose retry has failed, once. Credit leaves no
-// debt, or one failed burst would stop retries for hours.
-func (a account) charge(t *ticket) {
-	if !t.charged {
-		a.take(t, min(a.price, max(0, a.balance)))
-	}
-}
-
-// lose counts a call as not saved.
-func (a account) lose(t *ticket) {
-	if a.lost == 0 {
-		a.firstLoss, a.balanceAtFirstLoss = a.now, a.balance
-	}
-	if !t.lost {
-		t.lost = true
-		a.lost++
-	}
-	a.lastLoss, a.noCredit = a.now, !a.lowSince.IsZero()
-}
-
-// allHaveFailed reports whether no call has succeeded since this one was admitted.
-func (a account) allHaveFailed(t ticket) bool { return a.successes.counted == t.successes }
-
-// outlastedBlip reports whether the balance has been low for longer than a blip.
-func (a account) outlastedBlip() bool { return !a.lowSince.IsZero() && a.now.Sub(a.lowSince) >= blip }
-
-// refund undoes all that a saved call cost.
-func (a account) refund(t ticket) {
-	if a.Budget == nil {
-		return
-	}
-	a.setBalance(a.balance + t.paid + min(savedBonus*a.terms.Ratio, maxBonus))
-	if t.lost && a.lost > 0 {
-		a.lost--
-		if a.lost == 0 {
-			a.lastLoss = time.Time{} // there is nothing left to remember
-		}
-	}
-}
-
-// exceededBy reports whether one call has made more retries than a whole reserve.
-func (a account) exceededBy(attempts int) bool {
-	return a.Budget != nil && float64(attempts) > max(a.terms.Reserve, lostAfter-1)
-}
+// isZero reports whether the score is 0, with the latest calls counted.
+func (b *Budget) isZero() bool { return b.score+b.batch.value() <= 0 }

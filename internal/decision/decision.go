@@ -5,15 +5,10 @@ package decision
 import "time"
 
 const (
-	// Once lostAfter attempts have failed, a call has outlasted any blip that plain
-	// retries would ride out. The budget counts it as lost, even if it goes on.
-	lostAfter = 3
 	// A loop that waits less than minBackoff has no backoff to speak of.
 	minBackoff = time.Millisecond
-	// A caller whose schedule is longer than patientAfter has asked to wait.
-	patientAfter = time.Second
-	// askEvery is about how often a patient call asks the budget again.
-	askEvery = 200 * time.Millisecond
+	// maxSkipTime is the longest that a skipped retry is taken to last.
+	maxSkipTime = time.Second
 )
 
 // A question is one failure, with all that bears on it.
@@ -21,66 +16,56 @@ type question struct {
 	policy  *Policy
 	call    Call
 	failure *Failure
-	outage  *Outage
-	budget  account
+	budget  *Budget // nil for none
+	outage  *Outage // nil for none
 	now     time.Time
 }
 
-// Decide says what follows a failure, and returns the call's next state. It updates
-// the target's to match.
+// Decide says what follows a failure, and returns the call's next state. It records
+// the failure in the target's budget and outage. After a Hold, ask again with the same f.
 func Decide(p *Policy, call Call, f *Failure, t Target, now time.Time) (Verdict, Call) {
-	q := question{policy: p, call: call, failure: f, outage: t.Outage, budget: openAccount(p, t, now), now: now}
-	c := &q.call
-	if f.Retryable && !f.wasHeld() {
-		q.takeNote()
+	q := question{policy: p, call: call, failure: f, budget: t.Budget, outage: t.Outage, now: now}
+	if q.budget != nil {
+		q.budget.update(p.Budget, t.Answers, now)
+	}
+	if f.heldBy == NoCause {
+		q.noteOutage()
+		q.noteFailure()
 	}
 	v := q.answer()
-	q.chargeBudget(v)
-	if f.wasHeld() && v.Action != Hold {
-		c.held += now.Sub(f.Ended) + v.Wait
-	}
-	switch {
-	case v.Action == Hold:
-		f.holdCause = v.Cause
-	case v.Action == Retry && f.Pushback.Kind == Exactly:
-		c.backoffs = 0
-	case v.Action == Retry && !f.OthersRunning:
-		c.backoffs++
+	q.countIfFailed(v)
+
+	if v.Action == Hold {
+		f.heldBy = v.Cause
+	} else if f.heldBy == ByConnection || f.heldBy == ByProxy {
+		q.call.waited += now.Sub(f.Ended) + v.Wait
 	}
 	return v, q.call
 }
 
-// Hedge reports whether a call may start another attempt beside those running,
-// and spends the allowance if so. calls counts the target's hedged calls.
-func Hedge(p *Policy, c *Call, interrupted error, t Target, a *Allowance, calls int64, now time.Time) bool {
-	return interrupted == nil && c.Attempts < p.MaxAttempts && !c.ServerSaidStop && !now.Before(c.NotBefore) &&
-		!openAccount(p, t, now).empty() && a.spend(calls, now)
-}
-
-// Refund closes the account of a call that was admitted and has now been answered.
-func Refund(p *Policy, c *Call, t Target, now time.Time) {
-	openAccount(p, t, now).refund(c.ticket)
-	c.ticket = ticket{}
-}
-
-// takeNote records what outlasts this failure. What the server tells one hedge
+// noteFailure records what outlasts a new failure. What the server tells one hedge
 // holds for the attempts after it.
-func (q *question) takeNote() {
-	c, f, o := &q.call, q.failure, q.outage
+func (q *question) noteFailure() {
+	c, f := &q.call, q.failure
+	if !f.Retryable {
+		return
+	}
+	c.Failing = true
+	if q.budget != nil {
+		q.budget.noteFailedAttempt()
+	}
 	switch until := f.Ended.Add(f.Pushback.Delay); {
 	case f.Pushback.Kind == DoNotRetry:
 		c.ServerSaidStop = true
 	case f.Pushback.Kind != NoPushback && until.After(c.NotBefore):
 		c.NotBefore = until
 	}
-	switch {
-	case o == nil:
-	case !o.Proxied && !f.OthersRunning:
-		c.held += f.Ended.Sub(f.Started) // a dial that hung
-	case o.Proxied && c.Admitted() && c.Attempts > 1:
-		// Only a retry that the budget let through counts, or the free retries
-		// after one outage could keep starting the next.
-		o.confirmed = true
+	if f.Pushback.AlreadyRetried && !c.AlreadyRetried {
+		c.AlreadyRetried = true
+		// The fault may lie with one replica. While calls go well, another is worth a try.
+		if q.budget == nil || q.budget.isZero() {
+			c.lastChance = c.Attempts + 1
+		}
 	}
 }
 
@@ -101,65 +86,110 @@ func (q *question) answer() Verdict {
 	if v, ok := q.awaitConnection(); ok {
 		return v
 	}
+	if f.heldBy == ByBudget { // and now its retry is due
+		if q.admit() {
+			return Verdict{Action: Retry, Cause: ByBudget}
+		}
+		c.skipped++
+		f.retrySkipped = true
+	}
 
-	next := q.nextAttempt()
 	switch {
-	case c.Attempts >= p.MaxAttempts:
-		return stop(ErrMaxAttempts)
+	case c.AlreadyRetried && !c.ServerSaidStop && (c.Attempts >= c.lastChance || !c.HasAttemptsLeft(p)):
+		return stop(ErrAlreadyRetried)
+	case !c.HasAttemptsLeft(p):
+		if v, ok := q.awaitBackend(); ok {
+			return v
+		}
+		return q.stopAtEndOfSchedule(stop(ErrMaxAttempts))
 	case c.ServerSaidStop:
 		return stop(ErrPushback)
-	case c.NotBefore.Sub(q.now) > p.MaxPushback:
+	case q.askedWait() > p.MaxPushback:
 		return Verdict{Reason: ErrPushback, Cause: ByPushback}
-	case next.Wait >= q.timeLeft():
-		return Verdict{Reason: ErrDeadlineTooNear, Cause: next.Cause}
-	case f.OthersRunning:
-		return next
-	case !f.wasHeld() && next.Wait < minBackoff && q.budget.exceededBy(c.Attempts):
-		return stop(ErrBudgetExhausted)
 	}
-	if v, ok := q.awaitBackend(next); ok {
-		return v
-	}
-	if !q.budget.admit(&c.ticket) {
-		return q.awaitBudget()
-	}
-	return next
+	return q.followSchedule()
 }
 
 func stop(reason error) Verdict { return Verdict{Action: Stop, Reason: reason} }
 
-// nextAttempt is the ordinary schedule: the backoff, or the server's delay.
-func (q *question) nextAttempt() Verdict {
+// followSchedule waits for the next retry. A call that the budget refuses waits just
+// as long: the server may be back by then, and a pool of workers must not race through
+// its queue.
+func (q *question) followSchedule() Verdict {
+	c, f := &q.call, q.failure
+	next := q.nextRetry()
+	switch {
+	case next.Wait >= q.timeLeft():
+		return q.stopAtEndOfSchedule(Verdict{Reason: ErrDeadlineTooNear, Cause: next.Cause})
+	case f.OthersRunning:
+		return next
+	case next.Wait < minBackoff && q.hasBudget() && float64(c.used()) > max(q.policy.Budget.Reserve, maxPenalty):
+		return stop(ErrBudgetExhausted)
+	}
+
+	c.backoffs++
+	if f.Pushback.Kind == Exactly {
+		c.backoffs = 0
+	}
+	if !q.admit() {
+		// The retry would have taken time too, and other calls' answers need as long to come.
+		skipTime := min(f.Ended.Sub(f.Started), maxSkipTime, (q.timeLeft()-next.Wait)/2)
+		return Verdict{Action: Hold, Wait: next.Wait + skipTime, Cause: ByBudget}
+	}
+	return next
+}
+
+// stopAtEndOfSchedule returns v, unless it was the budget that left the failure unretried.
+func (q *question) stopAtEndOfSchedule(v Verdict) Verdict {
+	if q.failure.retrySkipped {
+		return stop(ErrBudgetExhausted)
+	}
+	return v
+}
+
+// nextRetry is the ordinary schedule: the backoff, or the server's delay.
+func (q *question) nextRetry() Verdict {
 	b, f := q.policy.Backoff, q.failure
 	var backoff time.Duration // none beside hedges, whose timer is already counting
 	if f.Pushback.Kind != Exactly && !f.OthersRunning {
-		backoff = max(0, b.delay(q.call.backoffs)-q.now.Sub(f.Ended))
+		backoff = b.delay(q.call.backoffs)
 	}
-	asked := max(0, q.call.NotBefore.Sub(q.now))
+	asked := q.askedWait()
+	if f.retrySkipped { // which would have been told to wait as long again
+		asked = f.Pushback.Delay
+	}
 	if asked > backoff || f.Pushback.Kind == Exactly {
 		return Verdict{Action: Retry, Wait: b.stretch(asked, q.timeLeft()), Cause: ByPushback}
 	}
 	return Verdict{Action: Retry, Wait: backoff, Cause: ByBackoff}
 }
 
-// chargeBudget charges a call whose retry has failed.
-func (q *question) chargeBudget(v Verdict) {
-	c := &q.call
-	failed := q.failure.Retryable || q.timeLeft() <= 0
-	if q.budget.Budget == nil || !c.Admitted() || c.Attempts == 1 || !failed {
+func (q *question) hasBudget() bool { return q.budget != nil && !q.policy.NoBudget }
+
+// admit reports whether the call may retry. Once it may, it keeps all its attempts,
+// so a burst of any size rides out a blip.
+func (q *question) admit() bool {
+	c, terms := &q.call, q.policy.Budget
+	// A user's test should see every attempt, unless it asks for a small budget.
+	isAmongFirst := c.Ordinal > 0 && float64(c.Ordinal) <= FirstCalls*terms.Reserve/DefaultTerms.Reserve
+	c.admitted = c.admitted || !q.hasBudget() || isAmongFirst || q.budget.admit(terms)
+	return c.admitted
+}
+
+// countIfFailed gives the budget its one observation of a call that retries have not saved.
+func (q *question) countIfFailed(v Verdict) {
+	c, f := &q.call, q.failure
+	if q.budget == nil || !c.Failing || c.counted || f.Answered || f.OthersRunning {
 		return
 	}
-	usedItsAttempts := c.Attempts >= min(lostAfter, q.policy.MaxAttempts) || v.Cause == ByProxy
-	// An outage is charged for early. A flaky server's calls are not, or at a high rate
-	// those about to be saved would hold the whole reserve between them.
-	if usedItsAttempts || v.Action == Stop || q.budget.allHaveFailed(c.ticket) {
-		q.budget.charge(&c.ticket)
-	}
-	// A call that stops sooner, as on a short deadline, is lost to a mere blip too.
-	if usedItsAttempts || v.Action == Stop && q.budget.outlastedBlip() {
-		q.budget.lose(&c.ticket)
+	if v.Action == Stop || c.used() >= min(countedAfter, q.policy.MaxAttempts) && v.Cause != ByConnection {
+		c.counted = true
+		q.budget.countFailedCall(c.Attempts - 1)
 	}
 }
+
+// askedWait is what is left of the delay that the server asked for.
+func (q *question) askedWait() time.Duration { return max(0, q.call.NotBefore.Sub(q.now)) }
 
 func (q *question) timeLeft() time.Duration {
 	if q.call.Deadline.IsZero() {

@@ -2,7 +2,6 @@ package decision
 
 import (
 	"context"
-	"math"
 	"testing"
 	"time"
 
@@ -23,7 +22,7 @@ func defaults() Policy {
 		Backoff:       Backoff{Initial: 100 * ms, Max: 5 * sec, Multiplier: 2},
 		MaxPushback:   time.Minute,
 		ReconnectWait: 7 * sec,
-		Budget:        &Terms{Ratio: 0.1, Reserve: 100},
+		Budget:        DefaultTerms,
 	}
 }
 
@@ -35,13 +34,13 @@ type inputs struct {
 	outage *Outage
 }
 
-func emptyBudget(in *inputs) { in.Budget = &Terms{} }
+func emptyBudget(in *inputs) { in.Budget = Terms{} }
 
 func TestDecide(t *testing.T) {
-	down := func(since time.Duration) *Outage { return &Outage{Start: t0.Add(-since)} }
-	proxied := func(since time.Duration) *Outage {
-		return &Outage{Start: t0.Add(-since), Proxied: true, confirmed: true}
+	outage := func(kind OutageKind) func(age time.Duration) *Outage {
+		return func(age time.Duration) *Outage { return &Outage{Kind: kind, Start: t0.Add(-age), LastMet: t0} }
 	}
+	down, unreachable, proxied := outage(Reconnecting), outage(Unreachable), outage(NoBackend)
 	backoff := Verdict{Action: Retry, Wait: 100 * ms, Cause: ByBackoff}
 	asked := func(d time.Duration) Verdict { return Verdict{Action: Retry, Wait: d, Cause: ByPushback} }
 	hold := func(d time.Duration, cause Cause) Verdict { return Verdict{Action: Hold, Wait: d, Cause: cause} }
@@ -61,35 +60,46 @@ func TestDecide(t *testing.T) {
 		"unrepeatable":          {func(in *inputs) { in.Unrepeatable = true }, stop(ErrMaybeSent)},
 		"last attempt":          {func(in *inputs) { in.Attempts = 3 }, stop(ErrMaxAttempts)},
 		"deadline too near":     {func(in *inputs) { in.Deadline = t0.Add(100 * ms) }, Verdict{Reason: ErrDeadlineTooNear, Cause: ByBackoff}},
-		"empty budget":          {emptyBudget, stop(ErrBudgetExhausted)},
-		"no budget":             {func(in *inputs) { in.Budget = nil }, backoff},
+		"empty budget":          {emptyBudget, hold(100*ms, ByBudget)},
+		"no budget":             {func(in *inputs) { emptyBudget(in); in.NoBudget = true }, backoff},
+		"a skip counts":         {func(in *inputs) { in.Attempts, in.skipped = 2, 1 }, stop(ErrMaxAttempts)},
+		"a look does not":       {func(in *inputs) { in.Attempts, in.free = 3, 1 }, backoff},
 		"beside other hedges":   {func(in *inputs) { emptyBudget(in); in.OthersRunning = true }, Verdict{Action: Retry, Cause: ByBackoff}},
 
 		"told to stop":          {func(in *inputs) { in.Pushback.Kind = DoNotRetry }, stop(ErrPushback)},
-		"exact delay":           {func(in *inputs) { in.Pushback = Pushback{Exactly, ms} }, asked(ms)},
-		"least wait, short":     {func(in *inputs) { in.Pushback = Pushback{AtLeast, ms} }, backoff},
-		"least wait, long":      {func(in *inputs) { in.Pushback = Pushback{AtLeast, sec} }, asked(sec)},
-		"an earlier hedge's":    {func(in *inputs) { in.NotBefore, in.Pushback = t0.Add(sec), Pushback{Exactly, ms} }, asked(sec)},
-		"delay too long":        {func(in *inputs) { in.Pushback = Pushback{Exactly, time.Hour} }, Verdict{Reason: ErrPushback, Cause: ByPushback}},
-		"delay passes deadline": {func(in *inputs) { in.Pushback, in.Deadline = Pushback{AtLeast, sec}, t0.Add(sec) }, Verdict{Reason: ErrDeadlineTooNear, Cause: ByPushback}},
+		"exact delay":           {func(in *inputs) { in.Pushback = Pushback{Kind: Exactly, Delay: ms} }, asked(ms)},
+		"least wait, short":     {func(in *inputs) { in.Pushback = Pushback{Kind: AtLeast, Delay: ms} }, backoff},
+		"least wait, long":      {func(in *inputs) { in.Pushback = Pushback{Kind: AtLeast, Delay: sec} }, asked(sec)},
+		"an earlier hedge's":    {func(in *inputs) { in.NotBefore, in.Pushback = t0.Add(sec), Pushback{Kind: Exactly, Delay: ms} }, asked(sec)},
+		"delay too long":        {func(in *inputs) { in.Pushback = Pushback{Kind: Exactly, Delay: time.Hour} }, Verdict{Reason: ErrPushback, Cause: ByPushback}},
+		"delay passes deadline": {func(in *inputs) { in.Pushback, in.Deadline = Pushback{Kind: AtLeast, Delay: sec}, t0.Add(sec) }, Verdict{Reason: ErrDeadlineTooNear, Cause: ByPushback}},
 
 		"connection down":       {func(in *inputs) { emptyBudget(in); in.Attempts, in.outage = 3, down(2*sec) }, hold(5*sec, ByConnection)},
 		"down, window over":     {func(in *inputs) { in.outage = down(7 * sec) }, backoff},
-		"down, call has waited": {func(in *inputs) { in.held, in.outage = 6*sec, down(0) }, hold(sec, ByConnection)},
+		"down, call has waited": {func(in *inputs) { in.waited, in.outage = 6*sec, down(0) }, hold(sec, ByConnection)},
 		"down, dial hung":       {func(in *inputs) { in.Started, in.outage = t0.Add(-4*sec), down(0) }, hold(3*sec, ByConnection)},
 		"down, hedges running":  {func(in *inputs) { in.OthersRunning, in.outage = true, down(0) }, Verdict{Action: Retry, Cause: ByBackoff}},
 		"down, told to stop":    {func(in *inputs) { in.ServerSaidStop, in.outage = true, down(0) }, stop(ErrPushback)},
 		"down, told to wait":    {func(in *inputs) { in.NotBefore, in.outage = t0.Add(sec), down(0) }, asked(sec)},
 		"down at start-up":      {func(in *inputs) { in.StartupWait, in.outage = time.Minute, &Outage{Start: t0, Startup: true} }, hold(time.Minute, ByConnection)},
 
+		"host unreachable":      {func(in *inputs) { in.outage = unreachable(2 * sec) }, hold(400*ms, ByConnection)},
+		"unreachable, at first": {func(in *inputs) { in.outage = unreachable(0) }, hold(100*ms, ByConnection)},
+
 		"no backend, attempts to spare": {func(in *inputs) { in.outage = proxied(0) }, backoff},
-		"no backend, last attempt":      {func(in *inputs) { in.Attempts, in.Deadline, in.outage = 2, t0.Add(5*sec), proxied(0) }, hold(4*sec, ByProxy)},
-		"no backend, refused":           {func(in *inputs) { emptyBudget(in); in.outage = proxied(sec) }, hold(6*sec, ByProxy)},
-		"no backend, unconfirmed":       {func(in *inputs) { in.MaxAttempts, in.outage = 2, &Outage{Start: t0, Proxied: true} }, backoff},
-		"no backend, yet again":         {func(in *inputs) { emptyBudget(in); in.outage = proxied(0); in.outage.Repeats = 2 }, stop(ErrBudgetExhausted)},
-		"again, but not alone":          {func(in *inputs) { emptyBudget(in); in.outage = proxied(0); in.outage.Repeats, in.outage.Waiting = 2, 1 }, hold(7*sec, ByProxy)},
-		"no backend, window over":       {func(in *inputs) { emptyBudget(in); in.outage = proxied(7 * sec) }, stop(ErrBudgetExhausted)},
-		"no backend, limit holds":       {func(in *inputs) { in.Attempts, in.outage = 3, proxied(0) }, stop(ErrMaxAttempts)},
+		"no backend, attempts spent":    {func(in *inputs) { in.Attempts, in.outage = 3, proxied(sec) }, hold(sec, ByProxy)},
+		"no backend, a crowd":           {func(in *inputs) { in.Attempts, in.outage = 3, proxied(sec); in.outage.Waiting = 100 }, hold(200*ms, ByProxy)},
+		"no backend, last look":         {func(in *inputs) { in.Attempts, in.outage = 3, proxied(5*sec) }, hold(1650*ms, ByProxy)},
+		"no backend, window over":       {func(in *inputs) { in.Attempts, in.outage = 3, proxied(7*sec) }, stop(ErrMaxAttempts)},
+		"no backend, one attempt":       {func(in *inputs) { in.MaxAttempts, in.outage = 1, proxied(0) }, stop(ErrMaxAttempts)},
+		"no backend, a second outage":   {func(in *inputs) { in.Attempts, in.outage, in.firstOutage = 3, proxied(0), proxied(sec) }, stop(ErrMaxAttempts)},
+		"no backend, while refusing":    {func(in *inputs) { emptyBudget(in); in.Attempts, in.outage = 3, proxied(0) }, stop(ErrMaxAttempts)},
+		"but a stream that has worked":  {func(in *inputs) { emptyBudget(in); in.StartOver(); in.Attempts, in.outage = 3, proxied(sec) }, hold(sec, ByProxy)},
+		"no backend, after a lost wait": {func(in *inputs) { in.Attempts, in.outage = 3, proxied(0); in.outage.RanOut = t0.Add(-59 * sec) }, stop(ErrMaxAttempts)},
+
+		"already retried":              {func(in *inputs) { in.Pushback.AlreadyRetried = true }, backoff},
+		"already retried, and a delay": {func(in *inputs) { in.Pushback = Pushback{AtLeast, sec, true} }, asked(sec)},
+		"already retried, twice":       {func(in *inputs) { in.Attempts, in.AlreadyRetried, in.lastChance = 2, true, 2 }, stop(ErrAlreadyRetried)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			in := inputs{Policy: defaults(), Call: Call{Attempts: 1}, Failure: Failure{Started: t0, Ended: t0, Retryable: true}}
@@ -102,134 +112,43 @@ func TestDecide(t *testing.T) {
 
 func TestAfterAHold(t *testing.T) {
 	for name, c := range map[string]struct {
-		proxied, over bool
-		want          Verdict
+		kind  OutageKind
+		after time.Duration
+		over  bool
+		want  Verdict
 	}{
-		"the connection is back":    {false, true, Verdict{Action: Resend, Cause: ByConnection}},
-		"it is not":                 {false, false, Verdict{Action: Resend, Cause: ByConnection}},
-		"another call gets through": {true, true, Verdict{Action: Retry, Cause: ByBackoff}},
-		"none does":                 {true, false, stop(ErrBudgetExhausted)},
+		"the connection is back":    {Reconnecting, 3 * sec, true, Verdict{Action: Resend, Cause: ByConnection}},
+		"it is not":                 {Reconnecting, 7 * sec, false, Verdict{Action: Resend, Cause: ByConnection}},
+		"a dial is due":             {Unreachable, 100 * ms, false, Verdict{Action: Resend, Cause: ByConnection}},
+		"another call gets through": {NoBackend, 50 * ms, true, Verdict{Action: Retry, Cause: ByProxy}},
+		"a look is due":             {NoBackend, 100 * ms, false, Verdict{Action: Retry, Cause: ByProxy}},
+		"the window ends":           {NoBackend, 7 * sec, false, stop(ErrMaxAttempts)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			p, f := defaults(), Failure{Started: t0, Ended: t0, Retryable: true}
-			p.Budget = &Terms{}
-			target := Target{Budget: new(Budget), Outage: &Outage{Start: t0, Proxied: c.proxied, confirmed: true, Waiting: 1}}
-			v, call := Decide(&p, Call{Attempts: 1}, &f, target, t0)
+			target := Target{Budget: new(Budget), Outage: &Outage{Kind: c.kind, Start: t0, LastMet: t0, Waiting: 1}}
+			v, call := Decide(&p, Call{Attempts: 3}, &f, target, t0)
 			require.Equal(t, Hold, v.Action)
 			target.Outage.Over = c.over
-			v, call = Decide(&p, call, &f, target, t0.Add(3*sec))
+			v, call = Decide(&p, call, &f, target, t0.Add(c.after))
 			assert.Equal(t, c.want, v)
-			assert.Equal(t, 3*sec, call.held)
+			assert.Equal(t, c.after, call.waited)
 		})
 	}
-}
-
-// A timeline plays whole calls, which take no time, against one budget.
-type timeline struct {
-	policy Policy
-	target Target
-	now    time.Time
-}
-
-func newTimeline() *timeline {
-	return &timeline{policy: defaults(), target: Target{Budget: new(Budget)}, now: t0}
-}
-
-// call fails so many attempts and then succeeds, if it is let. It returns its attempts.
-func (l *timeline) call(failures int) int {
-	c := Call{Attempts: 1}
-	for ; c.Attempts <= failures; c.Attempts++ {
-		var v Verdict
-		if v, c = Decide(&l.policy, c, &Failure{Ended: l.now, Retryable: true}, l.target, l.now); v.Action == Stop {
-			return c.Attempts
-		}
-	}
-	if l.target.Successes++; c.Admitted() {
-		Refund(&l.policy, &c, l.target, l.now)
-	}
-	return c.Attempts
-}
-
-// admitted counts the failing calls that get their retries.
-func (l *timeline) admitted() (n int) {
-	for l.call(math.MaxInt) > 1 {
-		n++
-	}
-	return n
-}
-
-func (l *timeline) succeed(perSecond int, d time.Duration) {
-	l.target.Successes += int64(perSecond) * int64(d/sec)
-	l.now = l.now.Add(d)
-}
-
-func TestBudgetTimelines(t *testing.T) {
-	for name, c := range map[string]struct {
-		before func(*timeline)
-		want   int
-	}{
-		"new":                          {func(*timeline) {}, 50},
-		"saved calls cost nothing":     {func(l *timeline) { l.call(2); l.call(2); l.succeed(0, 10*sec) }, 50},
-		"lost calls cost two":          {func(l *timeline) { l.call(3); l.call(3) }, 48},
-		"quiet after a loss":           {func(l *timeline) { l.call(3); l.succeed(1, 3*sec) }, 3},
-		"quiet after four":             {func(l *timeline) { l.call(3); l.call(3); l.call(3); l.call(3); l.succeed(0, 3*sec) }, 0},
-		"busy after a loss":            {func(l *timeline) { l.call(3); l.succeed(100, 3*sec) }, 50},
-		"in between":                   {func(l *timeline) { l.call(3); l.succeed(8, 30*sec) }, 20},
-		"successes earn":               {func(l *timeline) { l.admitted(); l.succeed(100, sec) }, 5},
-		"time earns little":            {func(l *timeline) { l.admitted(); l.succeed(0, 3*sec); l.admitted(); l.succeed(0, 50*sec) }, 1},
-		"a long call saved":            {func(l *timeline) { l.policy.MaxAttempts = 9; l.call(8); l.policy = defaults(); l.succeed(0, 30*sec) }, 50},
-		"a larger reserve allows more": {func(l *timeline) { l.policy.Budget = &Terms{Ratio: 0.1, Reserve: 200} }, 100},
-		"so does a larger ratio": {func(l *timeline) {
-			l.policy.Budget = &Terms{Ratio: 0.2, Reserve: 100}
-			l.admitted()
-			l.succeed(100, sec)
-		}, 10},
-		"a minute forgets": {func(l *timeline) { l.admitted(); l.succeed(0, time.Minute) }, 50},
-		"a larger reserve is no refill": {func(l *timeline) {
-			l.admitted()
-			l.policy.Budget = &Terms{Ratio: 0.1, Reserve: 1000}
-		}, 0},
-	} {
-		t.Run(name, func(t *testing.T) {
-			l := newTimeline()
-			c.before(l)
-			assert.Equal(t, c.want, l.admitted())
-		})
-	}
-}
-
-func TestCreditLastsUntilACallIsLost(t *testing.T) {
-	l := newTimeline()
-	fail := func(c Call) (Verdict, Call) {
-		v, c := Decide(&l.policy, c, &Failure{Ended: t0, Retryable: true}, l.target, t0)
-		c.Attempts++
-		return v, c
-	}
-	var c Call
-	for range 1000 {
-		_, c = fail(Call{Attempts: 1})
-		v, twice := fail(c)
-		require.Equal(t, Retry, v.Action)
-		c = twice
-	}
-	v, _ := fail(c)
-	require.Equal(t, stop(ErrMaxAttempts), v)
-	v, _ = fail(Call{Attempts: 1})
-	assert.Equal(t, stop(ErrBudgetExhausted), v)
 }
 
 func TestHedge(t *testing.T) {
 	for name, change := range map[string]func(*inputs){
-		"":             func(*inputs) {},
-		"interrupted":  func(in *inputs) { in.Interrupted = context.Canceled },
-		"at the limit": func(in *inputs) { in.Attempts = 3 },
-		"told to stop": func(in *inputs) { in.ServerSaidStop = true },
-		"told to wait": func(in *inputs) { in.NotBefore = t0.Add(ms) },
-		"empty budget": emptyBudget,
+		"":                func(*inputs) {},
+		"already retried": func(in *inputs) { in.AlreadyRetried = true },
+		"at the limit":    func(in *inputs) { in.Attempts = 3 },
+		"told to stop":    func(in *inputs) { in.ServerSaidStop = true },
+		"told to wait":    func(in *inputs) { in.NotBefore = t0.Add(ms) },
+		"empty budget":    emptyBudget,
 	} {
 		in := inputs{Policy: defaults(), Call: Call{Attempts: 1}}
 		change(&in)
-		assert.Equal(t, name == "", Hedge(&in.Policy, &in.Call, in.Interrupted, Target{Budget: new(Budget)}, new(Allowance), 1, t0), name)
+		assert.Equal(t, name == "", Hedge(&in.Policy, &in.Call, Target{Budget: new(Budget)}, new(Allowance), 1, t0), name)
 	}
 
 	var a Allowance
@@ -240,11 +159,4 @@ func TestHedge(t *testing.T) {
 		return n
 	}
 	assert.Equal(t, []int{10, 5, 10}, []int{spendAll(0, 0), spendAll(50, sec), spendAll(5000, time.Hour)})
-}
-
-func TestTotalOfAnEndlessSchedule(t *testing.T) {
-	b := defaults().Backoff
-	assert.Equal(t, 1400*ms, b.total(1, 3))
-	assert.Equal(t, forever-1, b.total(0, math.MaxInt))
-	assert.Zero(t, Backoff{Multiplier: 2}.total(0, math.MaxInt))
 }

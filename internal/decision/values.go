@@ -11,7 +11,8 @@ var (
 	ErrBudgetExhausted = errors.New("retry budget exhausted")
 	ErrDeadlineTooNear = errors.New("deadline too near to retry")
 	ErrPushback        = errors.New("server asked for no retry, or too long a wait")
-	ErrMaybeSent       = errors.New("at-most-once call may have been sent")
+	ErrAlreadyRetried  = errors.New("already retried further down")
+	ErrMaybeSent       = errors.New("call may have run, and must not be repeated")
 	ErrDisabled        = errors.New("retries disabled")
 	ErrCommitted       = errors.New("stream committed")
 )
@@ -27,29 +28,45 @@ type Policy struct {
 	MaxPushback   time.Duration
 	ReconnectWait time.Duration
 	StartupWait   time.Duration
-	Budget        *Terms // nil for none
+	Budget        Terms
+	NoBudget      bool // calls count towards the score, but are never refused
 }
 
 // Call is what the decision remembers from one failure of a call to the next.
 type Call struct {
 	Deadline time.Time // zero for none
 	Attempts int       // started, since the count last started over
+	Ordinal  int       // from 1 among its connection's [FirstCalls], or else 0
+	Failing  bool      // it has had a retryable failure, and no success since
 
+	// What servers have said.
 	ServerSaidStop bool
-	NotBefore      time.Time // the server asked for no attempt sooner
+	AlreadyRetried bool
+	NotBefore      time.Time // no attempt may come sooner
 
-	backoffs int           // waits since the backoff last started over
-	held     time.Duration // spent waiting for a server, out of the call's one window
-	ticket   ticket
+	backoffs   int // waits since the backoff last started over
+	skipped    int // retries that the budget refused
+	free       int // attempts made in a wait for a proxy's backend
+	lastChance int // the last attempt allowed after AlreadyRetried
+
+	admitted  bool // the budget has allowed it to retry
+	counted   bool // the budget has counted it as failed
+	hasWorked bool // it is a stream that has started over
+
+	firstOutage *Outage       // behind a proxy
+	waited      time.Duration // for a server, out of the call's one window
 }
 
-// Admitted reports whether the call has an account to close with [Refund].
-func (c *Call) Admitted() bool { return c.ticket.admitted }
+// used is how much of the attempt limit is gone.
+func (c *Call) used() int { return c.Attempts + c.skipped - c.free }
+
+// HasAttemptsLeft reports whether the call is under its attempt limit.
+func (c *Call) HasAttemptsLeft(p *Policy) bool { return c.used() < p.MaxAttempts }
 
 // StartOver makes the attempt in progress count as the first, for a stream that
-// has shown that its server works. Such a stream needs no new admission.
+// has shown that its server works. The budget never refuses such a stream.
 func (c *Call) StartOver() {
-	*c = Call{Deadline: c.Deadline, Attempts: 1, ticket: ticket{admitted: true}}
+	*c = Call{Deadline: c.Deadline, Attempts: 1, admitted: true, hasWorked: true}
 }
 
 // Failure is what is known about a failed attempt.
@@ -58,6 +75,7 @@ type Failure struct {
 
 	Interrupted error // why the caller can wait no longer, if it cannot
 	Retryable   bool
+	Answered    bool // the server is at work, and refused the request for good
 	Pushback    Pushback
 
 	Unsent        bool // provably never left the client
@@ -65,15 +83,15 @@ type Failure struct {
 	Committed     bool // cannot be sent again
 	OthersRunning bool // hedges of the call may yet succeed
 
-	holdCause Cause // of the latest Hold, if there was one
+	heldBy       Cause // of the latest Hold, if there was one
+	retrySkipped bool  // by the budget
 }
-
-func (f *Failure) wasHeld() bool { return f.holdCause != NoCause }
 
 // Pushback is what the server said about retrying.
 type Pushback struct {
-	Kind  PushbackKind
-	Delay time.Duration
+	Kind           PushbackKind
+	Delay          time.Duration
+	AlreadyRetried bool // the server has given up on a server of its own
 }
 
 // PushbackKind says how a server's delay bears on the backoff.
@@ -90,21 +108,9 @@ const (
 // Target is the state that the call shares with others. Whoever asks for a
 // decision must keep other calls away from it meanwhile.
 type Target struct {
-	Budget    *Budget // nil for none
-	Successes int64   // of the method, since Budget was made
-	Outage    *Outage // the one that the failure is part of, or nil
-}
-
-// Outage is a time with no server to answer.
-type Outage struct {
-	Start   time.Time
-	Proxied bool // a proxy answers in the server's place, so attempts may have run
-	Startup bool // the target has never worked
-	Repeats int  // how many outages in a row came just before this one
-	Over    bool
-	Waiting int // calls that have met it and are waiting to try again
-
-	confirmed bool // a retry has met it too
+	Budget  *Budget // nil for none
+	Answers int64   // to the method's calls, since Budget was made
+	Outage  *Outage // the one that the failure is part of, or nil
 }
 
 // Action is what a call does next.
@@ -115,7 +121,7 @@ const (
 	Stop   Action = iota
 	Retry         // wait, then make the next attempt
 	Resend        // wait, then make the same attempt again: it never left
-	Hold          // wait, no longer than the outage lasts, then ask again about the same failure
+	Hold          // wait, then ask again about the same failure
 )
 
 // Cause says what set a wait.
@@ -137,4 +143,9 @@ type Verdict struct {
 	Wait   time.Duration
 	Cause  Cause // with Stop, ByPushback if only the server's delay stood in the way
 	Reason error // with Stop, nil if the failure was not retryable
+}
+
+// AwaitsServer reports whether v is a wait that ends early if the outage does.
+func (v Verdict) AwaitsServer() bool {
+	return v.Action == Hold && (v.Cause == ByConnection || v.Cause == ByProxy)
 }

@@ -2,90 +2,179 @@ package decision
 
 import "time"
 
-// flakyAfter outages in quick succession, a proxy is taken to be flaky.
-const flakyAfter = 2
+const (
+	minLookPause, maxLookPause = 100 * time.Millisecond, 5 * time.Second
+	// A look comes at most maxLookRate times in each doubling of an outage's age. Behind
+	// a proxy it comes once for every callsPerLook that wait.
+	maxLookRate, callsPerLook = 5, 4
+	// For doubtTime after a window has run out, a proxy's outages are not waited for.
+	doubtTime = time.Minute
+)
 
-// awaitConnection holds a call that could not be sent. That costs it no attempt
-// and no budget, since it put no load on anything.
-func (q *question) awaitConnection() (Verdict, bool) {
-	c, f := &q.call, q.failure
-	if q.outage == nil || q.outage.Proxied || f.OthersRunning || c.ServerSaidStop || q.now.Before(c.NotBefore) {
-		return Verdict{}, false
-	}
-	if f.holdCause == ByConnection {
-		return Verdict{Action: Resend, Wait: q.releaseDelay(), Cause: ByConnection}, true
-	}
-	left := q.windowLeft(q.outage.Start)
-	return Verdict{Action: Hold, Wait: left, Cause: ByConnection}, left > 0
+// An Outage is a time with no server to answer, during which calls wait for one.
+//
+// An outage has one window, which opens at its start, and no call waits for longer
+// than one window in all. The waiting calls take turns to look for the server, so
+// it gets few attempts however many they are. Whoever sees the server come
+// back ends the outage, and each waiting call then makes one more attempt. None of
+// these attempts counts towards a call's limit, and the budget refuses none.
+type Outage struct {
+	Kind    OutageKind
+	Startup bool // the target has never worked
+	Start   time.Time
+	LastMet time.Time // when an attempt last failed because of it
+	RanOut  time.Time // when a call last waited out a whole window, in this outage or an earlier one
+	Over    bool
+	Waiting int // calls
+
+	lastLook time.Time
+	looking  bool // no attempt has failed since the latest look began
+
+	// A 503 can also mean an overload or one bad request, which no wait would cure.
+	// An outage is doubted if it begins while there are signs of those.
+	judged, doubted bool
 }
 
-// awaitBackend keeps a call's last attempt while a proxy says that it has no
-// backend. A call that the budget refuses has no other, so it waits too.
-func (q *question) awaitBackend(next Verdict) (Verdict, bool) {
-	o, f := q.outage, q.failure
+// OutageKind says how an outage shows itself.
+type OutageKind int
+
+// The kinds of outage.
+const (
+	Reconnecting OutageKind = iota // a gRPC connection is down, and redials by itself
+	Unreachable                    // an HTTP host takes no connections
+	NoBackend                      // a proxy answers in the server's place, so attempts may have run
+)
+
+// noteOutage records what a new failure says about outages. It needs the budget as
+// it was before that failure.
+func (q *question) noteOutage() {
+	c, f, o := &q.call, q.failure, q.outage
+	if c.Failing && c.firstOutage != nil {
+		c.firstOutage.looking = false
+	}
 	switch {
-	case o == nil || !o.Proxied:
-		return Verdict{}, false
-	case o.Over && f.wasHeld():
-		// Another call has got through, so the budget has nothing to protect.
-		next.Wait = max(next.Wait, q.releaseDelay())
-		return next, true
-	case !o.confirmed || f.holdCause == ByProxy:
-		return Verdict{}, false
-	case o.Repeats >= flakyAfter && o.Waiting == 0:
-		// This is a rate limit or one bad backend, not a restart. With no other call to
-		// release it, a caller that works in sequence would spend its life waiting.
-		return Verdict{}, false
+	case o == nil:
+	case o.Kind == NoBackend:
+		if !o.judged {
+			o.judged = true
+			o.doubted = q.hasBudget() && q.budget.isStrained(q.policy.Budget) || o.Start.Sub(o.RanOut) < doubtTime
+		}
+		if c.firstOutage == nil {
+			c.firstOutage = o
+		}
+		o.looking = false
+	case !f.OthersRunning:
+		c.waited += f.Ended.Sub(f.Started) // a dial that hung
 	}
-	admitted := q.budget.admit(&q.call.ticket)
-	if admitted && q.call.Attempts+1 < q.policy.MaxAttempts {
-		return Verdict{}, false
-	}
-	wait := q.windowLeft(o.Start)
-	if admitted { // a little early, so that its success can release the others
-		wait -= spread(wait/10, forever)
-	}
-	wait = min(wait, q.timeLeft()/5*4) // the last attempt needs time too
-	return Verdict{Action: Hold, Wait: wait, Cause: ByProxy}, wait > next.Wait
 }
 
-// awaitBudget ends a call that the budget has refused, unless its long schedule shows
-// that the caller would rather wait. Then it sends nothing until it is admitted.
-func (q *question) awaitBudget() Verdict {
-	c := &q.call
-	schedule := q.policy.Backoff.total(c.backoffs, q.policy.MaxAttempts-c.Attempts)
-	waited := q.now.Sub(q.failure.Ended)
-	patient := schedule > patientAfter && (q.failure.wasHeld() || q.timeLeft() > patientAfter)
+// awaitConnection holds a call that could not be sent. It need not use its ordinary
+// attempts first, since it put no load on anything.
+func (q *question) awaitConnection() (Verdict, bool) {
+	c, o := &q.call, q.outage
+	if o == nil || o.Kind == NoBackend || q.failure.OthersRunning || c.ServerSaidStop || q.now.Before(c.NotBefore) {
+		return Verdict{}, false
+	}
+	return q.awaitServer(Resend, ByConnection)
+}
 
-	outageStart := q.budget.lowSince
-	if q.outage != nil {
-		outageStart = q.outage.Start
+// awaitBackend holds a call whose ordinary attempts have all met the same outage
+// behind a proxy. Any before the first that met it may have been cut by its start.
+func (q *question) awaitBackend() (Verdict, bool) {
+	c, o := &q.call, q.outage
+	switch {
+	case o == nil || o != c.firstOutage:
+		return Verdict{}, false
+	case o.doubted && !c.hasWorked: // a stream that has worked is no bad request
+		return Verdict{}, false
+	case q.policy.MaxAttempts == 1 || q.failure.OthersRunning || c.ServerSaidStop || q.askedWait() > q.policy.MaxPushback:
+		return Verdict{}, false
 	}
-	wait := askEvery/2 + spread(askEvery, forever)
-	if !patient || wait >= min(schedule-waited, q.timeLeft(), q.windowLeft(outageStart)) {
-		return stop(ErrBudgetExhausted)
+	v, ok := q.awaitServer(Retry, ByProxy)
+	if v.Action == Retry {
+		c.free++
 	}
-	return Verdict{Action: Hold, Wait: wait, Cause: ByBudget}
+	return v, ok
+}
+
+// awaitServer is the wait for every kind of outage. It returns false once the window
+// is over. attempt is the action that sends the call.
+func (q *question) awaitServer(attempt Action, cause Cause) (Verdict, bool) {
+	o := q.outage
+	left := q.windowLeft(o.Start)
+	if left <= 0 && q.failure.heldBy != cause {
+		return Verdict{}, false
+	}
+	untilLook := max(q.untilNextLook(), q.askedWait())
+	// A proxy with no backend says so at once. So a look that is still running has
+	// found one, though a slow call or a quiet stream has yet to be answered.
+	if o.looking && untilLook <= 0 {
+		o.Over = true
+	}
+
+	switch {
+	case o.Over:
+		return Verdict{Action: attempt, Wait: max(q.releaseDelay(), q.askedWait()), Cause: cause}, true
+	case left <= 0 && (o.looking || o.Kind != NoBackend): // the server may be back, or a try costs it nothing
+		return Verdict{Action: attempt, Wait: q.askedWait(), Cause: cause}, true
+	case left <= 0:
+		o.RanOut = q.now
+		return Verdict{}, false
+	case untilLook <= 0:
+		o.lastLook = q.now
+		o.looking = o.Kind == NoBackend
+		return Verdict{Action: attempt, Cause: cause}, true
+	}
+	return Verdict{Action: Hold, Wait: min(untilLook, left), Cause: cause}, true
+}
+
+// untilNextLook returns how soon a waiting call should try the server. Behind a proxy
+// that is when the outage has doubled in age since its latest attempt. It is sooner
+// for a crowd, which has more to lose by waiting, and for a dial, which loads no server.
+func (q *question) untilNextLook() time.Duration {
+	o := q.outage
+	if o.Kind == Reconnecting {
+		return forever
+	}
+	latest := max(o.LastMet.Sub(o.Start), o.lastLook.Sub(o.Start))
+	pause := latest / maxLookRate
+	if o.Kind == NoBackend {
+		pause = latest / time.Duration(min(max(1, o.Waiting/callsPerLook), maxLookRate))
+	}
+	next := latest + min(max(pause, minLookPause), maxLookPause)
+
+	// The last look comes just before the window ends, in time to release the others.
+	margin := q.window() / 20
+	if last := q.window() - margin; latest < last-margin {
+		next = min(next, last)
+	}
+	return next - q.now.Sub(o.Start)
 }
 
 // releaseDelay spreads the calls that an outage held over half its length, so the
 // server that has just started gets about three times its usual load.
 func (q *question) releaseDelay() time.Duration {
 	o := q.outage
-	if !o.Over || o.Waiting <= 1 {
+	if o.Waiting <= 1 {
 		return 0
 	}
-	width := q.now.Sub(o.Start) / 2
+	end := q.now
+	if o.Kind == NoBackend { // whose backend may have been back for long before a call looked
+		end = o.LastMet
+	}
+	width := end.Sub(o.Start) / 2
 	width -= width / time.Duration(o.Waiting) // a few calls are no crowd
 	return spread(min(width, q.windowLeft(q.now)), q.timeLeft())
 }
 
-// windowLeft is how much longer the call may wait in an outage that began at
-// start. The outage gets one window, and so does the call over all its outages.
-func (q *question) windowLeft(start time.Time) time.Duration {
-	window := q.policy.ReconnectWait
-	if q.outage != nil && q.outage.Startup {
-		window = q.policy.StartupWait
+func (q *question) window() time.Duration {
+	if q.outage.Startup {
+		return q.policy.StartupWait
 	}
-	return window - max(q.now.Sub(start), q.call.held+q.now.Sub(q.failure.Ended))
+	return q.policy.ReconnectWait
+}
+
+// windowLeft is how much longer the call may wait in an outage that began at start.
+func (q *question) windowLeft(start time.Time) time.Duration {
+	return q.window() - max(q.now.Sub(start), q.call.waited+q.now.Sub(q.failure.Ended))
 }

@@ -3,7 +3,6 @@
 package target
 
 import (
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -15,24 +14,26 @@ import (
 // Target is safe for concurrent use. The zero value is ready.
 type Target struct {
 	reached atomic.Bool // an attempt has been sent, if only to a proxy
-	served  atomic.Bool // an attempt has succeeded
+	served  atomic.Bool // the server has answered an attempt
 	proxied atomic.Bool // a proxy has said that it has no backend
 
-	// State for a name begins with its first failure.
-	methods  memo.Map[method]
-	services memo.Map[outageSlot] // a proxy may have a backend for one and not another
-
+	firstCalls  atomic.Int32              // counted only as far as decision.FirstCalls
+	firstCall   atomic.Pointer[time.Time] // when it began
 	hedgedCalls atomic.Int64
 
+	// State for a name begins with its first failure.
+	methods    memo.Map[method]
+	services   memo.Map[outageSlot] // a proxy may have a backend for one and not another
+	connection outageSlot
+
 	mu          sync.Mutex
-	connection  outageSlot
 	firstFailed time.Time // when the startup wait began
 	hedges      decision.Allowance
 }
 
 type method struct {
-	successes atomic.Int64
-	budget    decision.Budget // guarded by Target.mu
+	answers atomic.Int64
+	budget  decision.Budget // guarded by Target.mu
 }
 
 // view returns what the decision needs of m, which may be nil.
@@ -40,52 +41,33 @@ func (m *method) view() decision.Target {
 	if m == nil {
 		return decision.Target{}
 	}
-	return decision.Target{Budget: &m.budget, Successes: m.successes.Load()}
+	return decision.Target{Budget: &m.budget, Answers: m.answers.Load()}
 }
 
-func serviceOf(method string) string { return method[:strings.LastIndexByte(method, '/')+1] }
-
-// set spares the cache line a write on every call.
-func set(flag *atomic.Bool) {
-	if !flag.Load() {
-		flag.Store(true)
+// Ordinal returns [decision.Call.Ordinal] for a call that begins now.
+func (t *Target) Ordinal(now time.Time) int {
+	if t.firstCalls.Load() >= decision.FirstCalls {
+		return 0
 	}
+	t.firstCall.CompareAndSwap(nil, new(now))
+	ordinal := int(t.firstCalls.Add(1))
+	if ordinal > decision.FirstCalls || now.Sub(*t.firstCall.Load()) > decision.FirstCallsTime {
+		return 0
+	}
+	return ordinal
 }
 
-// Reached records that an attempt was sent.
-func (t *Target) Reached() { set(&t.reached) }
-
-// Served records that a server gave a success to an attempt begun at started. That
-// ends a proxy's outage, unless it is an older attempt that a stopping server finished.
-func (t *Target) Served(name string, started time.Time) {
-	set(&t.served)
-	if !t.proxied.Load() {
-		return
-	}
-	if slot := t.services.Find(serviceOf(name)); slot != nil {
-		if o := slot.Load(); o != nil && o.over.Err() == nil && !started.Before(o.state.Start) {
-			o.end()
-		}
-	}
-}
-
-// Credit gives the budget its due for a call that a server has answered.
-func (t *Target) Credit(name string, p *decision.Policy, c *decision.Call) {
-	m := t.methods.Find(name)
-	if m != nil {
-		m.successes.Add(1)
-	}
-	if c.Admitted() {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		decision.Refund(p, c, m.view(), time.Now())
+// CountAnswer tells a method's budget of a call that a server has answered.
+func (t *Target) CountAnswer(name string) {
+	if m := t.methods.Find(name); m != nil {
+		m.answers.Add(1)
 	}
 }
 
 // Decide is [decision.Decide] for a failure that is part of outage o, if not nil.
 // A nil Target has no budget.
 func (t *Target) Decide(name string, p *decision.Policy, c decision.Call, f *decision.Failure, o *Outage, now time.Time) (decision.Verdict, decision.Call) {
-	if t == nil || !f.Retryable && !c.Admitted() {
+	if t == nil || !f.Retryable && !c.Failing { // nothing that calls share bears on it
 		return decision.Decide(p, c, f, decision.Target{}, now)
 	}
 	m := t.methods.Get(name, func() *method { return new(method) })
@@ -93,25 +75,22 @@ func (t *Target) Decide(name string, p *decision.Policy, c decision.Call, f *dec
 	defer t.mu.Unlock()
 	view := m.view()
 	if o != nil {
-		o.state.Over, o.state.Waiting = o.over.Err() != nil, int(o.waiting.Load())
+		o.state.Over, o.state.Waiting = !o.lasts(), int(o.waiting.Load())
 		view.Outage = &o.state
 	}
-	return decision.Decide(p, c, f, view, now)
+	v, c := decision.Decide(p, c, f, view, now)
+	if o.lasts() && o.state.Over {
+		o.end()
+	}
+	return v, c
 }
 
 // CountHedgedCall earns the hedge allowance its share of a call.
 func (t *Target) CountHedgedCall() { t.hedgedCalls.Add(1) }
 
 // Hedge is [decision.Hedge].
-func (t *Target) Hedge(name string, p *decision.Policy, c *decision.Call, interrupted error) bool {
+func (t *Target) Hedge(name string, p *decision.Policy, c *decision.Call) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return decision.Hedge(p, c, interrupted, t.methods.Find(name).view(), &t.hedges, t.hedgedCalls.Load(), time.Now())
-}
-
-// Lock holds up every call that takes the target's lock, so that a test can show
-// that a success does not.
-func (t *Target) Lock() (unlock func()) {
-	t.mu.Lock()
-	return t.mu.Unlock
+	return decision.Hedge(p, c, t.methods.Find(name).view(), &t.hedges, t.hedgedCalls.Load(), time.Now())
 }

@@ -22,7 +22,7 @@ import (
 // retryThrottling sizes the budget, so that retries stop after about as many failed
 // calls as they would in gRPC.
 //
-// The input is UTF-8 JSON of at most 4 MiB. A mistake gets an error with its path.
+// The input is UTF-8 JSON of at most 1 MiB. A mistake gets an error with its path.
 func ParseServiceConfig(json []byte) (Option, error) {
 	config, err := serviceconfig.Parse(json)
 	if err != nil {

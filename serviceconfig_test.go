@@ -136,6 +136,7 @@ var configMistakes = map[string]string{
 	``:                                "got empty input",
 	`{`:                               "$: want valid JSON",
 	`{"methodConfig": [],}`:           "line 1:21",
+	`{} {}`:                           "line 1:4: invalid character '{' after top-level value",
 	`{"other": 1, "other": 2}`:        "$.other: duplicate key",
 	"\xff\xfe{\x00}\x00":              "want JSON saved as UTF-8",
 	`[]`:                              "$: got a list, want an object",
@@ -151,6 +152,8 @@ var configMistakes = map[string]string{
 	forAll(`"timeuot": "1s"`):         entry + ".timeuot: unknown key",
 	forAll(`"retryPolicies": {}`):     entry + ".retryPolicies: unknown key",
 	forAll(`"timeout": "100ms"`):      entry + `.timeout: got "100ms", want a duration in seconds`,
+	forAll(`"timeout": true`):         entry + ".timeout: got true, want a duration",
+	forAll(`"timeout": 1e999`):        entry + ".timeout: got 1e999, want a duration",
 	forAll(`"timeout": 5`):            entry + ".timeout: got 5, want a duration",
 	forAll(`"name": [{}]`):            entry + ".name: duplicate key",
 	forAll(`"Name": []`):              "repeats name",
@@ -179,9 +182,15 @@ func TestServiceConfigMistakesAreNamed(t *testing.T) {
 		assert.ErrorContains(t, err, want, json)
 		assert.Nil(t, opt)
 	}
-	parse(t, "{"+strings.Repeat(" ", 4<<20-2)+"}")
-	_, err := grpcretry.ParseServiceConfig(make([]byte, 4<<20+1))
-	assert.ErrorContains(t, err, "at most 4 MiB")
+}
+
+func TestServiceConfigLimits(t *testing.T) {
+	parse(t, "{"+strings.Repeat(" ", 1<<20-2)+"}")
+	_, err := grpcretry.ParseServiceConfig(make([]byte, 1<<20+1))
+	assert.ErrorContains(t, err, "at most 1 MiB")
+
+	_, err = grpcretry.ParseServiceConfig([]byte(strings.Repeat("[", 1<<19) + strings.Repeat("]", 1<<19)))
+	assert.ErrorContains(t, err, "exceeded max depth")
 }
 
 func FuzzParseServiceConfig(f *testing.F) {

@@ -7,16 +7,15 @@ import (
 	"github.com/grpcretry/grpcretry/internal/spelling"
 )
 
-// A schema lists the keys that we read in one kind of object.
+// A schema lists the keys that this package reads in one kind of object.
 type schema struct {
-	place string // for messages
+	place string // where the object is, in the words of an error message
 	keys  []string
 
-	// sharedWithGRPC objects have other keys too, and may gain more.
+	// sharedWithGRPC is true if gRPC reads other keys in the object. Later
+	// versions may add more, so an unknown key there need not be a mistake.
 	sharedWithGRPC bool
 }
-
-const maxKeys = 6
 
 var (
 	topSchema        = schema{"at the top level", []string{"methodConfig", "retryThrottling"}, true}
@@ -28,59 +27,69 @@ var (
 		"maxAttempts", "initialBackoff", "maxBackoff", "backoffMultiplier", "retryableStatusCodes", "perAttemptRecvTimeout",
 	}, false}
 
-	schemas = []*schema{&topSchema, &entrySchema, &nameSchema, &retrySchema, &hedgingSchema, &throttlingSchema}
+	schemas = []schema{topSchema, entrySchema, nameSchema, retrySchema, hedgingSchema, throttlingSchema}
 )
 
 // normalize makes maxAttempts, MaxAttempts and max_attempts one name, since
 // gRPC's parsers between them accept all three.
 func normalize(name string) string { return strings.ToLower(strings.ReplaceAll(name, "_", "")) }
 
-// index returns the position of a normalized key, or -1.
-func (s *schema) index(key string) int {
-	return slices.IndexFunc(s.keys, func(known string) bool { return strings.EqualFold(known, key) })
-}
-
-// fields are an object's values. They are in an array so that reading an object
-// allocates nothing.
-type fields struct {
-	schema *schema
-	values [maxKeys]node
-}
-
-func (f *fields) get(key string) node { return f.values[f.schema.index(key)] }
-
-// object reads null as an empty object, as grpc-go does.
-func (n node) object(s *schema) fields {
-	f := fields{schema: s}
-	for i, key := range s.keys {
-		f.values[i] = node{doc: n.doc, offset: n.offset, missingKey: key}
-	}
-	if !n.isAbsent() && !n.isObject() {
-		n.failWanting("an object")
-	}
-	seen := map[string]bool{}
-	for written, value := range n.members {
-		key := normalize(written)
-		switch i := s.index(key); {
-		case i < 0 && seen[written]:
-			value.fail("duplicate key, want it once")
-		case i < 0:
-			seen[written] = true
-			s.checkUnknownKey(key, value)
-		case f.values[i].raw != "":
-			value.fail("duplicate key: repeats " + s.keys[i] + ", want it once")
-		default:
-			f.values[i] = value
+// find returns the schema's own spelling of a normalized key.
+func (s schema) find(key string) (known string, ok bool) {
+	for _, known := range s.keys {
+		if strings.EqualFold(known, key) {
+			return known, true
 		}
 	}
-	return f
+	return "", false
 }
 
-// checkUnknownKey lets a normalized key pass only if it may be grpc's.
-func (s *schema) checkUnknownKey(key string, value node) {
+// An object holds a node's values under the schema's spelling of their keys.
+type object struct {
+	node   *node
+	values map[string]*node
+}
+
+// get returns an absent node for a missing key, so that an error can give its path.
+func (o object) get(key string) *node {
+	if value, ok := o.values[key]; ok {
+		return value
+	}
+	return &node{parent: o.node, key: key, mistake: o.node.mistake}
+}
+
+// object checks the node's keys against the schema. It reads null as an empty
+// object, as grpc-go does.
+func (n *node) object(s schema) object {
+	if !n.isAbsent() && !n.isObject() {
+		n.failWanting("an object")
+		return object{node: n}
+	}
+	values := map[string]*node{}
+	for _, value := range n.children {
+		key, isKnown := s.find(normalize(value.key))
+		if !isKnown {
+			key = value.key
+		}
+		switch _, repeated := values[key]; {
+		case repeated && isKnown:
+			value.fail("duplicate key: repeats " + key + ", want it once")
+		case repeated:
+			value.fail("duplicate key, want it once")
+		case !isKnown:
+			s.checkUnknownKey(value)
+		}
+		values[key] = value
+	}
+	return object{node: n, values: values}
+}
+
+// checkUnknownKey records a mistake unless the value's key may be one that gRPC reads.
+func (s schema) checkUnknownKey(value *node) {
+	key := normalize(value.key)
 	var places []string
 	for _, other := range schemas {
-		if other.index(key) >= 0 {
+		if _, ok := other.find(key); ok {
 			places = append(places, other.place)
 		}
 	}
@@ -92,11 +101,13 @@ func (s *schema) checkUnknownKey(key string, value node) {
 	}
 }
 
-func (s *schema) looksMisspelt(key string) bool {
-	return strings.HasPrefix(key, "retr") || strings.HasPrefix(key, "hedg") ||
-		slices.ContainsFunc(s.keys, func(known string) bool {
-			edits := min(2, len(known)/3)
-			// The test of length spares most keys the allocation in normalize.
-			return len(key) >= len(known)-edits && spelling.Near(key, normalize(known), edits)
-		})
+// looksMisspelt reports whether a normalized key is about retries or hedging, or
+// is close to one of the schema's keys. A short key must be closer.
+func (s schema) looksMisspelt(key string) bool {
+	if strings.HasPrefix(key, "retr") || strings.HasPrefix(key, "hedg") {
+		return true
+	}
+	return slices.ContainsFunc(s.keys, func(known string) bool {
+		return spelling.Near(key, normalize(known), min(2, len(known)/3))
+	})
 }

@@ -1,156 +1,113 @@
 package serviceconfig
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 )
 
-// A document is valid JSON text, and the first mistake found in it.
-type document struct {
-	text string
-	err  error
-}
-
-// A node is one value of a document. It is read in place, because a decoded tree
-// of small values takes hundreds of times the memory of its text.
+// A node is one JSON value and its place in the file. The file is decoded into
+// nodes because structs and maps would hide repeated keys, and would lose the
+// path that an error needs.
 //
-// Reading a wrong value records the mistake and returns a zero value, so callers
-// check for an error only once, at the end.
+// Reading a node as the wrong kind of value records a mistake and lets the caller
+// go on. Only the first mistake is kept, and [Parse] checks for it at the end.
 type node struct {
-	doc    *document
-	offset int    // of raw in the document
-	raw    string // empty for a field that is missing
+	token    json.Token // the value or its opening bracket, or nil if null or missing
+	children []*node    // the values in a list or an object
 
-	missingKey string // if so; offset is then that of the object
+	parent *node
+	key    string // as written, if the parent is an object
+	index  int    // the position among the parent's children
+
+	mistake *error // shared by all the nodes of a file
 }
 
-const jsonSpace = " \t\r\n"
+// parseJSON returns the top-level value.
+func parseJSON(data []byte) (*node, error) {
+	if err := checkSyntax(data); err != nil {
+		return nil, fmt.Errorf("$: want valid JSON: %w", err)
+	}
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	decoder.UseNumber()
+	root := &node{mistake: new(error)}
+	return root, root.decode(decoder)
+}
 
-// parseJSON checks the syntax and returns the top-level value.
-func parseJSON(data []byte) (node, error) {
-	var value json.RawMessage
-	err := json.Unmarshal(data, &value)
+// checkSyntax also refuses trailing text and very deep nesting, both of which
+// Decoder.Token allows. The limit on nesting bounds the recursion in decode.
+func checkSyntax(data []byte) error {
+	err := json.Unmarshal(data, new(json.RawMessage))
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
 		read := string(data[:syntax.Offset])
-		line, column := 1+strings.Count(read, "\n"), len(read)-1-strings.LastIndexByte(read, '\n')
-		err = fmt.Errorf("line %d:%d: %w", line, column, err)
+		line := 1 + strings.Count(read, "\n")
+		column := len(read) - 1 - strings.LastIndexByte(read, '\n')
+		return fmt.Errorf("line %d:%d: %w", line, column, err)
 	}
-	if err != nil {
-		return node{}, fmt.Errorf("$: want valid JSON: %w", err)
-	}
-	return (&document{text: string(value)}).root(), nil
+	return err
 }
 
-func (d *document) root() node { return node{doc: d, raw: d.text} }
-
-func (n node) isAbsent() bool { return n.raw == "" || n.raw == "null" }
-func (n node) isObject() bool { return strings.HasPrefix(n.raw, "{") }
-func (n node) isList() bool   { return strings.HasPrefix(n.raw, "[") }
-func (n node) isString() bool { return strings.HasPrefix(n.raw, `"`) }
-
-// children yields the items of a list, or the keys and values of an object in
-// turn. It stops once the document has a mistake.
-func (n node) children(yield func(node) bool) {
-	if !n.isObject() && !n.isList() {
-		return
+// decode fills the node with the decoder's next value.
+func (n *node) decode(decoder *json.Decoder) (err error) {
+	n.token, err = decoder.Token()
+	if err != nil || !n.isObject() && !n.isList() {
+		return err
 	}
-	for rest := n.raw[1:]; rest != "" && n.doc.err == nil; {
-		rest = strings.TrimLeft(rest, jsonSpace)
-		end := endOfValue(rest)
-		child := node{doc: n.doc, offset: n.offset + len(n.raw) - len(rest), raw: strings.TrimRight(rest[:end], jsonSpace)}
-		if child.raw == "" || !yield(child) {
-			return
+	for decoder.More() {
+		child := &node{parent: n, index: len(n.children), mistake: n.mistake}
+		if n.isObject() {
+			key, err := decoder.Token()
+			if err != nil {
+				return err
+			}
+			child.key, _ = key.(string)
 		}
-		rest = rest[end+1:]
-	}
-}
-
-// endOfValue returns the index of the comma, colon or bracket after the value
-// that text starts with.
-func endOfValue(text string) int {
-	depth, inString := 0, false
-	for i := 0; ; i++ {
-		switch c := text[i]; {
-		case c == '\\':
-			i++
-		case c == '"':
-			inString = !inString
-		case inString:
-		case depth == 0 && strings.IndexByte(",:]}", c) >= 0:
-			return i
-		case c == '[' || c == '{':
-			depth++
-		case c == ']' || c == '}':
-			depth--
+		if err := child.decode(decoder); err != nil {
+			return err
 		}
+		n.children = append(n.children, child)
 	}
+	_, err = decoder.Token() // the closing bracket
+	return err
 }
 
-// members yields each key of an object with its value.
-func (n node) members(yield func(string, node) bool) {
-	var key node
-	for child := range n.children {
-		if key.raw == "" {
-			key = child
-			continue
-		}
-		if !yield(key.unquoted(), child) {
-			return
-		}
-		key = node{}
-	}
-}
+func (n *node) isAbsent() bool { return n.token == nil }
+func (n *node) isObject() bool { return n.token == json.Delim('{') }
+func (n *node) isList() bool   { return n.token == json.Delim('[') }
 
-// unquoted returns the text of a string, and "" for any other value.
-func (n node) unquoted() string {
-	if !n.isString() {
-		return ""
+// path returns the node's place, such as $.methodConfig[0].timeout.
+func (n *node) path() string {
+	switch {
+	case n.parent == nil:
+		return "$"
+	case n.parent.isList():
+		return fmt.Sprintf("%s[%d]", n.parent.path(), n.index)
+	default:
+		return n.parent.path() + "." + strings.Trim(fmt.Sprintf("%.80q", n.key), `"`)
 	}
-	if !strings.Contains(n.raw, `\`) {
-		return n.raw[1 : len(n.raw)-1]
-	}
-	var text string
-	_ = json.Unmarshal([]byte(n.raw), &text) // the syntax has been checked
-	return text
-}
-
-// path finds the node again from the top, since only a mistake needs a path.
-func (n node) path() string {
-	path := "$"
-	for at := n.doc.root(); at.offset != n.offset; {
-		var step string
-		at, step = at.childAround(n.offset)
-		path += step
-	}
-	if n.missingKey != "" {
-		path += "." + n.missingKey
-	}
-	return path
-}
-
-// childAround returns the child that holds the offset, and its part of a path.
-func (n node) childAround(offset int) (child node, step string) {
-	var previous node
-	index := 0
-	for child = range n.children {
-		if offset < child.offset+len(child.raw) {
-			break
-		}
-		previous = child
-		index++
-	}
-	if n.isList() {
-		return child, "[" + strconv.Itoa(index) + "]"
-	}
-	return child, "." + strings.Trim(fmt.Sprintf("%.80q", previous.unquoted()), `"`)
 }
 
 // fail records a mistake at the node, unless there was an earlier one.
-func (n node) fail(problem string) {
-	if n.doc.err == nil {
-		n.doc.err = fmt.Errorf("%s: %s", n.path(), problem)
+func (n *node) fail(problem string) {
+	if *n.mistake == nil {
+		*n.mistake = fmt.Errorf("%s: %s", n.path(), problem)
 	}
+}
+
+// failWanting records that the node is not the value described.
+func (n *node) failWanting(description string) {
+	got := fmt.Sprintf("%.80v", n.token)
+	switch text, isString := n.token.(string); {
+	case n.isAbsent():
+		got = "nothing"
+	case n.isObject():
+		got = "an object"
+	case n.isList():
+		got = "a list"
+	case isString:
+		got = fmt.Sprintf("%.80q", text)
+	}
+	n.fail("got " + got + ", want " + description)
 }

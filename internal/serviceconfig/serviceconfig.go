@@ -17,11 +17,16 @@ import (
 	"github.com/grpcretry/grpcretry/internal/protoinfo"
 )
 
-const maxSize = 4 << 20
+// maxSize is nine times the largest config in googleapis. It bounds the memory
+// that parsing takes, which can be over a hundred times the size of the file.
+const maxSize = 1 << 20
 
-// Config is a parsed file. Here and below, nil means that the file gave no value.
+// Config is a parsed file. In it and in its parts, a nil pointer means that the
+// file gave no value.
 type Config struct {
-	Methods    map[string]Method // by "/pkg.Service/Method", "/pkg.Service/" or ""
+	// Methods is keyed by "/pkg.Service/Method", by "/pkg.Service/" for a whole
+	// service, and by "" for the default entry.
+	Methods    map[string]Method
 	Throttling *Throttling
 }
 
@@ -34,7 +39,7 @@ type Method struct {
 // Policy is a retryPolicy or, if it has a HedgingDelay, a hedgingPolicy.
 type Policy struct {
 	MaxAttempts                *int
-	Codes                      []codes.Code // sorted
+	Codes                      []codes.Code // sorted, without repeats or OK
 	InitialBackoff, MaxBackoff *time.Duration
 	Multiplier                 *float64
 	AttemptTimeout             *time.Duration // perAttemptRecvTimeout
@@ -44,130 +49,129 @@ type Policy struct {
 // Throttling is retryThrottling.
 type Throttling struct{ MaxTokens, TokenRatio float64 }
 
-// Parse returns an error with the JSON path of the first mistake.
+// Parse reads a service config. If the config has mistakes, the error gives the
+// JSON path of the first one found.
 func Parse(data []byte) (*Config, error) {
 	if len(data) > maxSize {
-		return nil, fmt.Errorf("got %d bytes, want at most 4 MiB", len(data))
+		return nil, fmt.Errorf("got %d bytes, want at most 1 MiB", len(data))
 	}
 	if !utf8.Valid(data) {
 		return nil, errors.New("got another encoding, such as UTF-16, want JSON saved as UTF-8")
 	}
-	if data = bytes.TrimPrefix(data, []byte("\ufeff")); len(bytes.TrimSpace(data)) == 0 {
+	data = bytes.TrimPrefix(data, []byte("\ufeff"))
+	if len(bytes.TrimSpace(data)) == 0 {
 		return nil, errors.New("got empty input, want a JSON object")
 	}
 	root, err := parseJSON(data)
 	if err != nil {
 		return nil, err
 	}
-	top := root.object(&topSchema)
+	top := root.object(topSchema)
 	config := &Config{
 		Methods:    readMethods(top.get("methodConfig")),
 		Throttling: optional(top.get("retryThrottling"), readThrottling),
 	}
-	if root.doc.err != nil {
-		return nil, root.doc.err
+	if *root.mistake != nil {
+		return nil, *root.mistake
 	}
 	return config, nil
 }
 
-func readMethods(entries node) map[string]Method {
+func readMethods(entries *node) map[string]Method {
 	methods := map[string]Method{}
+	firstItems := map[string]*node{} // where each name first appears
 	for entry := range entries.items {
 		method, names := readEntry(entry)
 		for item := range names.items {
 			name := readName(item)
-			// The test with != spares an entry's own repeats the cost of DeepEqual.
-			if earlier, ok := methods[name]; ok && earlier != method && !reflect.DeepEqual(earlier, method) {
-				item.fail("duplicate of " + firstPathOf(entries, name) + " with other settings, want one entry for a name")
+			if first, repeated := firstItems[name]; !repeated {
+				firstItems[name] = item
+				methods[name] = method
+			} else if !reflect.DeepEqual(methods[name], method) {
+				item.fail("duplicate of " + first.path() + " with other settings, want one entry for a name")
 			}
-			methods[name] = method
 		}
 	}
 	return methods
 }
 
-// firstPathOf returns the path of the first item that gives the name.
-func firstPathOf(entries node, name string) string {
-	for entry := range entries.items {
-		f := entry.object(&entrySchema)
-		for item := range f.get("name").items {
-			if readName(item) == name {
-				return item.path()
-			}
-		}
-	}
-	return ""
-}
-
-func readEntry(n node) (method Method, names node) {
-	f := n.object(&entrySchema)
-	// grpc-go ignores a negative timeout.
-	if timeout := optional(f.get("timeout"), node.signedDuration); timeout != nil && *timeout >= 0 {
+// readEntry returns an entry's settings, and the list of names that they are for.
+func readEntry(n *node) (method Method, names *node) {
+	fields := n.object(entrySchema)
+	timeout := optional(fields.get("timeout"), readSignedDuration)
+	if timeout != nil && *timeout >= 0 { // grpc-go ignores a negative timeout
 		method.Timeout = timeout
 	}
-	retry, hedging := optional(f.get("retryPolicy"), readRetryPolicy), optional(f.get("hedgingPolicy"), readHedgingPolicy)
+	retry := optional(fields.get("retryPolicy"), readRetryPolicy)
+	hedging := optional(fields.get("hedgingPolicy"), readHedgingPolicy)
 	if retry != nil && hedging != nil {
 		n.fail("got both retryPolicy and hedgingPolicy, want one")
 	}
 	method.Policy = cmp.Or(retry, hedging)
 
 	// An empty list is a way to switch an entry off. No list at all is an oversight.
-	if names = f.get("name"); names.isAbsent() && method != (Method{}) {
+	names = fields.get("name")
+	if names.isAbsent() && method != (Method{}) {
 		names.fail("names no method, want at least one item; [{}] means every method")
 	}
 	return method, names
 }
 
-func readName(n node) string {
-	f := n.object(&nameSchema)
-	service, method := readNamePart(f.get("service")), readNamePart(f.get("method"))
+// readName returns a key for [Config.Methods].
+func readName(n *node) string {
+	fields := n.object(nameSchema)
+	service := readNamePart(fields.get("service"))
+	method := readNamePart(fields.get("method"))
 	if service == "" && method == "" {
 		return ""
 	}
 	name := "/" + service + "/" + method
 	switch {
 	case !protoinfo.WellFormed(strings.TrimSuffix(name, method)):
-		f.get("service").failWanting(`a name such as "pkg.Service"`)
+		fields.get("service").failWanting(`a name such as "pkg.Service"`)
 	case !protoinfo.WellFormed(name):
-		f.get("method").failWanting(`a name such as "Get", or none for the whole service`)
+		fields.get("method").failWanting(`a name such as "Get", or none for the whole service`)
 	}
 	return name
 }
 
 // readNamePart trims stray spaces. It leaves a part that is all spaces to be
 // refused, since an empty one would widen the entry to every method.
-func readNamePart(n node) string {
-	text := n.text()
+func readNamePart(n *node) string {
+	text := readString(n)
 	return cmp.Or(strings.TrimSpace(text), text)
 }
 
-func readRetryPolicy(n node) Policy {
-	f := n.object(&retrySchema)
+func readRetryPolicy(n *node) Policy {
+	fields := n.object(retrySchema)
 	return Policy{
-		MaxAttempts:    optional(f.get("maxAttempts"), node.positiveInt),
-		InitialBackoff: optional(f.get("initialBackoff"), node.duration),
-		MaxBackoff:     optional(f.get("maxBackoff"), node.duration),
-		Multiplier:     optional(f.get("backoffMultiplier"), node.positiveNumber),
-		AttemptTimeout: optional(f.get("perAttemptRecvTimeout"), node.duration),
-		Codes:          readCodes(f.get("retryableStatusCodes")),
+		MaxAttempts:    optional(fields.get("maxAttempts"), readPositiveInt),
+		InitialBackoff: optional(fields.get("initialBackoff"), readDuration),
+		MaxBackoff:     optional(fields.get("maxBackoff"), readDuration),
+		Multiplier:     optional(fields.get("backoffMultiplier"), readPositiveNumber),
+		AttemptTimeout: optional(fields.get("perAttemptRecvTimeout"), readDuration),
+		Codes:          readCodes(fields.get("retryableStatusCodes")),
 	}
 }
 
-func readHedgingPolicy(n node) Policy {
-	f := n.object(&hedgingSchema)
+func readHedgingPolicy(n *node) Policy {
+	fields := n.object(hedgingSchema)
 	return Policy{
-		MaxAttempts:  optional(f.get("maxAttempts"), node.positiveInt),
-		HedgingDelay: cmp.Or(optional(f.get("hedgingDelay"), node.duration), new(time.Duration)),
-		Codes:        readCodes(f.get("nonFatalStatusCodes")),
+		MaxAttempts:  optional(fields.get("maxAttempts"), readPositiveInt),
+		HedgingDelay: cmp.Or(optional(fields.get("hedgingDelay"), readDuration), new(time.Duration)),
+		Codes:        readCodes(fields.get("nonFatalStatusCodes")),
 	}
 }
 
-func readThrottling(n node) Throttling {
-	f := n.object(&throttlingSchema)
-	return Throttling{MaxTokens: f.get("maxTokens").positiveNumber(), TokenRatio: f.get("tokenRatio").positiveNumber()}
+func readThrottling(n *node) Throttling {
+	fields := n.object(throttlingSchema)
+	return Throttling{
+		MaxTokens:  readPositiveNumber(fields.get("maxTokens")),
+		TokenRatio: readPositiveNumber(fields.get("tokenRatio")),
+	}
 }
 
-func readCodes(n node) []codes.Code {
+func readCodes(n *node) []codes.Code {
 	var list []codes.Code
 	for item := range n.items {
 		if code := readCode(item); code != codes.OK && !slices.Contains(list, code) {
@@ -178,14 +182,18 @@ func readCodes(n node) []codes.Code {
 	return list
 }
 
-// readCode reads null as OK, as grpc-go does.
-func readCode(n node) codes.Code {
+// readCode takes a code's name or its number. It reads null as OK, as grpc-go does.
+func readCode(n *node) codes.Code {
 	if n.isAbsent() {
 		return codes.OK
 	}
-	name, number := normalize(n.unquoted()), n.number()
+	text, _ := n.token.(string)
+	name, number := normalize(text), n.number()
+	if name == "cancelled" { // gRPC's specification and grpc-go spell it differently
+		return codes.Canceled
+	}
 	for code := range codes.Unauthenticated + 1 {
-		if number == float64(code) || strings.EqualFold(name, code.String()) || code == codes.Canceled && name == "cancelled" {
+		if number == float64(code) || strings.EqualFold(name, code.String()) {
 			return code
 		}
 	}

@@ -1,7 +1,6 @@
 package serviceconfig_test
 
 import (
-	"fmt"
 	"maps"
 	"math"
 	"runtime"
@@ -114,7 +113,8 @@ func repeated(size int, before, item, after string) []byte {
 	return append(json[:len(json)-1], after...)
 }
 
-// BenchmarkMemory fails if parsing allocates 50 times the input.
+// BenchmarkMemory parses the costliest files of 1 MiB, and fails if one takes
+// 256 MiB. It counts every byte allocated, so the peak is lower still.
 func BenchmarkMemory(b *testing.B) {
 	const (
 		entries = `{"methodConfig":[`
@@ -132,9 +132,13 @@ func BenchmarkMemory(b *testing.B) {
 		{"too deep", ``, strings.Repeat("[", 10000) + "0", ``, false},
 		{"deep values", `{"a":[`, nested, `]}`, true},
 		{"tiny values", `{"a":[`, `0`, `]}`, true},
+		{"tiny lists", `{"a":[`, `[0]`, `]}`, true},
+		{"repeated keys", `{`, `"":0`, `}`, false},
+		{"refused keys", `{"retryThrottling":{`, `"#":0`, `}}`, false},
 		{"unknown keys", `{`, `"X_#":0`, `}`, true},
 		{"empty entries", entries, `{}`, `]}`, true},
 		{"escaped keys", entries, `{"\n":0}`, `]}`, true},
+		{"empty keys", entries, `{"":0}`, `]}`, true},
 		{"skipped entries", entries, `{"name":[],"hedgingPolicy":{}}`, `]}`, true},
 		{"equal entries", entries, `{"name":[{}],"retryPolicy":{}}`, `]}`, true},
 		{"good entries", entries, `{"name":[{"service":"#"}],"timeout":"1s"}`, `]}`, true},
@@ -144,20 +148,27 @@ func BenchmarkMemory(b *testing.B) {
 		{"numbered codes", codes, `1`, `]}}]}`, true},
 		{"named codes", codes, `"OK"`, `]}}]}`, true},
 	} {
-		for _, size := range []int{32 << 10, 4 << 20} {
-			b.Run(fmt.Sprintf("%s/%d KiB", c.name, size>>10), func(b *testing.B) {
-				json := repeated(size, c.before, c.item, c.after)
-				var before, after runtime.MemStats
-				runtime.ReadMemStats(&before)
-				for b.Loop() {
-					_, err := grpcretry.ParseServiceConfig(json)
-					require.Equal(b, c.valid, err == nil, "%v", err)
-				}
-				runtime.ReadMemStats(&after)
-				ratio := float64(after.TotalAlloc-before.TotalAlloc) / float64(b.N*len(json))
-				b.ReportMetric(ratio, "B/input-byte")
-				assert.Less(b, ratio, 50.0, "bytes allocated per byte of input")
-			})
-		}
+		b.Run(c.name, func(b *testing.B) {
+			json := repeated(1<<20, c.before, c.item, c.after)
+			var before, after runtime.MemStats
+			runtime.ReadMemStats(&before)
+			for b.Loop() {
+				_, err := grpcretry.ParseServiceConfig(json)
+				require.Equal(b, c.valid, err == nil, "%v", err)
+			}
+			runtime.ReadMemStats(&after)
+			mebibytes := float64(after.TotalAlloc-before.TotalAlloc) / float64(b.N) / (1 << 20)
+			b.ReportMetric(mebibytes, "MiB/op")
+			assert.Less(b, mebibytes, 256.0, "MiB allocated")
+		})
+	}
+}
+
+// BenchmarkOversizedFile shows that a file over the limit is refused without being read.
+func BenchmarkOversizedFile(b *testing.B) {
+	json := repeated(16<<20, `{"methodConfig":[`, `{}`, `]}`)
+	for b.Loop() {
+		_, err := grpcretry.ParseServiceConfig(json)
+		require.ErrorContains(b, err, "at most 1 MiB")
 	}
 }

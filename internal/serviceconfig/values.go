@@ -8,57 +8,47 @@ import (
 	"time"
 )
 
-// failWanting records that the node is not the value described.
-func (n node) failWanting(description string) {
-	got := fmt.Sprintf("%.80s", n.raw)
-	switch {
-	case n.isAbsent():
-		got = "nothing"
-	case n.isObject():
-		got = "an object"
-	case n.isList():
-		got = "a list"
-	case n.isString():
-		got = fmt.Sprintf("%.80q", n.unquoted())
-	}
-	n.fail("got " + got + ", want " + description)
-}
-
-// optional returns nil for an absent value.
-func optional[T any](n node, read func(node) T) *T {
+// optional returns nil if the node is absent, and otherwise what read makes of it.
+func optional[T any](n *node, read func(*node) T) *T {
 	if n.isAbsent() {
 		return nil
 	}
 	return new(read(n))
 }
 
-func (n node) items(yield func(node) bool) {
+// items yields the values in a list. It stops once the file has a mistake, so
+// that a long list of bad values costs no more than its first.
+func (n *node) items(yield func(*node) bool) {
 	if !n.isAbsent() && !n.isList() {
 		n.failWanting("a list")
 	}
-	n.children(yield)
+	for _, item := range n.children {
+		if *n.mistake != nil || !yield(item) {
+			return
+		}
+	}
 }
 
-func (n node) text() string {
-	if !n.isAbsent() && !n.isString() {
+// readString returns "" for an absent node.
+func readString(n *node) string {
+	text, ok := n.token.(string)
+	if !ok && !n.isAbsent() {
 		n.failWanting("a string")
 	}
-	return n.unquoted()
+	return text
 }
 
-// number also reads a quoted one, as protobuf's JSON does. Anything else is NaN.
-func (n node) number() float64 {
-	text := n.raw
-	if n.isString() {
-		text = n.unquoted()
+// number returns the node's value, or NaN if that is not a finite number. The
+// number may be in quotes, as in protobuf's JSON.
+func (n *node) number() float64 {
+	f, err := strconv.ParseFloat(fmt.Sprint(n.token), 64)
+	if err != nil || math.IsInf(f, 0) {
+		return math.NaN()
 	}
-	if f, err := strconv.ParseFloat(text, 64); err == nil && !math.IsInf(f, 0) {
-		return f
-	}
-	return math.NaN()
+	return f
 }
 
-func (n node) positiveNumber() float64 {
+func readPositiveNumber(n *node) float64 {
 	f := n.number()
 	if math.IsNaN(f) || f <= 0 {
 		n.failWanting("a number above 0")
@@ -66,7 +56,7 @@ func (n node) positiveNumber() float64 {
 	return f
 }
 
-func (n node) positiveInt() int {
+func readPositiveInt(n *node) int {
 	f := n.number()
 	if f < 1 || f != math.Trunc(f) {
 		n.failWanting("a whole number, at least 1")
@@ -76,28 +66,30 @@ func (n node) positiveInt() int {
 
 const wantedDuration = `a duration in seconds, such as "0.1s"`
 
-// seconds is looser than protobuf's JSON, as grpc-go is: it matches "01s".
+// seconds matches the durations that grpc-go accepts. They include some that
+// protobuf's JSON forbids, such as "01s".
 var seconds = regexp.MustCompile(`^[+-]?(\d+\.?\d*|\.\d+)s$`)
 
-func (n node) signedDuration() time.Duration {
-	text := n.unquoted()
+// readSignedDuration cuts a duration that is too long to the longest that Go can hold.
+func readSignedDuration(n *node) time.Duration {
+	text, _ := n.token.(string)
 	if !seconds.MatchString(text) {
 		n.failWanting(wantedDuration)
 		return 0
 	}
-	d, err := time.ParseDuration(text)
+	d, err := time.ParseDuration(text) // after the match, only overflow can fail
 	switch {
 	case err == nil:
 		return d
-	case text[0] == '-': // only overflow is left
+	case text[0] == '-':
 		return math.MinInt64
 	default:
 		return math.MaxInt64
 	}
 }
 
-func (n node) duration() time.Duration {
-	d := n.signedDuration()
+func readDuration(n *node) time.Duration {
+	d := readSignedDuration(n)
 	if d < 0 {
 		n.failWanting(wantedDuration)
 	}

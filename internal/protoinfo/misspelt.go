@@ -1,9 +1,7 @@
 package protoinfo
 
 import (
-	"slices"
 	"strings"
-	"unicode"
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
@@ -11,82 +9,35 @@ import (
 	"github.com/grpcretry/grpcretry/internal/spelling"
 )
 
-// Misspelt returns the linked service, such as "shop.v1.Orders", that was plainly
-// meant by a name whose own service is not linked. A program may call services
-// that it does not link, so a doubtful case is not reported.
-func Misspelt(name string) (linked string, ok bool) {
+// Misspelt returns the service that a method's name probably meant, such as
+// "shop.v1.Orders" for "/shop.v1.Ordres/Create". It applies only if the named
+// service is not linked. The service returned is in the same proto package, has
+// the method, and has a name that is at most one edit away, ignoring case.
+//
+// The rule is narrow because a program may call services that it does not link.
+func Misspelt(name string) (meant string, ok bool) {
 	if service, _ := find(name); service != nil {
 		return "", false
 	}
-	service, method := split(strings.ToLower(name))
-	var meant []string
-	for file := range protoregistry.GlobalFiles.RangeFiles {
+	service, method := split(name)
+	written := protoreflect.FullName(service)
+	for _, linked := range servicesIn(written.Parent()) {
+		hasMethod := linked.Methods().ByName(protoreflect.Name(method)) != nil
+		if hasMethod && spelling.Near(strings.ToLower(string(written.Name())), strings.ToLower(string(linked.Name())), 1) {
+			return string(linked.FullName()), true
+		}
+	}
+	return "", false
+}
+
+// servicesIn lists the linked services of a proto package.
+func servicesIn(pkg protoreflect.FullName) []protoreflect.ServiceDescriptor {
+	var services []protoreflect.ServiceDescriptor
+	protoregistry.GlobalFiles.RangeFilesByPackage(pkg, func(file protoreflect.FileDescriptor) bool {
 		for i := range file.Services().Len() {
-			candidate := file.Services().Get(i)
-			if isSlipFor(candidate, service, method) {
-				meant = append(meant, string(candidate.FullName()))
-			}
+			services = append(services, file.Services().Get(i))
 		}
-	}
-	if len(meant) == 0 {
-		return "", false
-	}
-	return slices.Min(meant), true // the registry's order is random
-}
-
-// isSlipFor takes service and method in lower case.
-func isSlipFor(linked protoreflect.ServiceDescriptor, service, method string) bool {
-	want := strings.ToLower(string(linked.FullName()))
-	if service == want {
 		return true
-	}
-	lacksPackage := strings.HasSuffix(want, "."+service)
-	return (lacksPackage || hasTypo(service, want)) && (method == "" || hasMethodLike(linked, method))
+	})
+	return services
 }
-
-func hasMethodLike(service protoreflect.ServiceDescriptor, method string) bool {
-	for i := range service.Methods().Len() {
-		if spelling.Near(method, strings.ToLower(string(service.Methods().Get(i).Name())), 1) {
-			return true
-		}
-	}
-	return false
-}
-
-// hasTypo reports whether got is want with one edit that is unlikely to make
-// another real name.
-func hasTypo(got, want string) bool {
-	// Other digits mean another version.
-	if !spelling.Near(got, want, 1) || digits(got) != digits(want) {
-		return false
-	}
-	gotWords, wantWords := strings.Split(got, "."), strings.Split(want, ".")
-	if len(gotWords) != len(wantWords) {
-		return true // a dot was lost or added
-	}
-	for i, word := range gotWords {
-		if word != wantWords[i] {
-			return isTypoOfWord(word, wantWords[i])
-		}
-	}
-	return false
-}
-
-// isTypoOfWord takes two words that are one edit apart.
-func isTypoOfWord(got, want string) bool {
-	if strings.HasSuffix(got, "service") && strings.HasSuffix(want, "service") {
-		got, want = strings.TrimSuffix(got, "service"), strings.TrimSuffix(want, "service")
-	}
-	if len(want) >= 4 && slices.Equal(sortedBytes(got), sortedBytes(want)) {
-		return true // two letters were swapped
-	}
-	// Real names are often one letter apart if they are short, as Cart and Card
-	// are, or if that letter is the first, as in Reader and Leader.
-	return len(want) >= 5 && got[0] == want[0]
-}
-
-func digits(s string) string {
-	return strings.Join(strings.FieldsFunc(s, func(r rune) bool { return !unicode.IsDigit(r) }), "")
-}
-
-func sortedBytes(s string) []byte { return slices.Sorted(slices.Values([]byte(s))) }

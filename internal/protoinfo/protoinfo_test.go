@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	_ "google.golang.org/grpc/health" // links grpc.health.v1.Health
 	"google.golang.org/protobuf/reflect/protodesc"
 	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/descriptorpb"
@@ -17,10 +19,7 @@ var (
 )
 
 func init() {
-	for _, service := range []string{
-		"shop.v1.Orders", "shop.v1.Cart", "shop.v1.CartService", "shop.v1.Reader", "billing.v1beta1.Invoices",
-		"old.v1.Ledger", "old.v2.Ledger",
-	} {
+	for _, service := range []string{"shop.v1.Orders", "shop.v1.Cart", "shop.v1.Carts", "shop.v1.CartService"} {
 		link(service, "Create")
 	}
 	link(longestService, longestMethod, longestMethod+"m")
@@ -67,20 +66,19 @@ func TestHugeNamesAreNeitherLookedUpNorKept(t *testing.T) {
 func TestMisspelt(t *testing.T) {
 	for want, names := range map[string][]string{
 		"shop.v1.Orders": {
-			"/shop.v1.Ordres/Create", "/shop.v1.Ordres/", "/shop.v1.Order/", "/shop.v1.Orderss/", "/shop.v1.Ordars/craete",
-			"/shpo.v1.Orders/", "/shop.v1Orders/", "/shop.v1..Orders/", "/.shop.v1.Orders/",
-			"/shop.v1.orders/Create", "/SHOP.V1.ORDERS/Other", "/Orders/Create", "/orders/", "/v1.Orders/",
+			"/shop.v1.Ordres/Create", "/shop.v1.Order/Create", "/shop.v1.Orderss/Create", "/shop.v1.Ordars/Create",
+			"/shop.v1.orders/Create", "/shop.v1.ORDERS/Create",
 		},
-		"shop.v1.CartService":      {"/shop.v1.CartServce/", "/shop.v1.CratService/"},
-		"billing.v1beta1.Invoices": {"/biling.v1beta1.Invoices/", "/billing.v1bta1.Invoices/"},
-		"old.v1.Ledger":            {"/Ledger/"},
+		"shop.v1.CartService": {"/shop.v1.CartServce/Create", "/shop.v1.CratService/Create"},
 		"": {
-			"/shop.v1.Orders/", "/shop.v1.Orders/Missing", "/old.v2.Ledger/", // linked
-			"/shop.v2.Orders/Create", "/shop.v11.Orders/", "/shop.v1beta1.Orders/", "/shop.Orders/", "/shop.v1.Orders2/",
-			"/billing.v1beta2.Invoices/", "/billing.v1beta.Invoices/", "/billing.v1alpha1.Invoices/", "/billing.v1.Invoices/",
-			"/shop.v1.Card/Create", "/shop.v1.CardService/", "/shop.v1.Offers/", "/shop.v1.Leader/", "/ship.v1.Orders/",
-			"/other.shop.v1.Orders/", "/shop.v1.Order/Track", "/Orders/Track", "/ders/", "/shop.v1./", "//", "",
-			"/" + strings.Repeat("a.", 1<<16) + "B/",
+			// The service is linked.
+			"/shop.v1.Orders/Create", "/shop.v1.Orders/Missing", "/shop.v1.Cart/Create", "/shop.v1.Carts/Create",
+			// The package is another one.
+			"/shop.v2.Orders/Create", "/shpo.v1.Orders/Create", "/other.shop.v1.Orders/Create", "/v1.Orders/Create", "/Orders/Create",
+			// The linked service lacks the method, or no method is named.
+			"/shop.v1.Order/Track", "/shop.v1.Order/Craete", "/shop.v1.Order/",
+			// The name is not close.
+			"/shop.v1.Offers/Create", "/shop.v1./Create", "//", "", "/" + strings.Repeat("a.", 1<<16) + "B/Create",
 		},
 	} {
 		for _, name := range names {
@@ -89,4 +87,10 @@ func TestMisspelt(t *testing.T) {
 			assert.Equal(t, want != "", ok, "%.40s", name)
 		}
 	}
+}
+
+func TestOwnHealthServiceIsNotTakenForGRPCs(t *testing.T) {
+	require.NotNil(t, Method("/grpc.health.v1.Health/Check"))
+	meant, ok := Misspelt("/health.v1.Health/Check")
+	assert.False(t, ok, "taken for %s", meant)
 }

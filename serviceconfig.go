@@ -12,22 +12,25 @@ import (
 
 // ParseServiceConfig turns a gRPC service config into an Option. It reads
 // retryPolicy, hedgingPolicy, timeout (over the whole call) and retryThrottling,
-// and passes over the fields that are grpc's business.
+// and ignores the other fields, such as those for load balancing.
 //
-// As in gRPC, a method takes the one entry that names it, else its service, else
-// the default. If that has no policy, the method is not retried, whatever the
-// interceptor's other options say. An entry ranks as [ForMethod] of its name
-// would, and a field that it lacks keeps the interceptor's value.
+// As in gRPC, a method uses the entry that names it, or else the entry for its
+// service, or else the default entry. If there is none, or that entry has no
+// policy, the method is not retried, even if the interceptor has [WithMaxAttempts].
+// An entry has the same precedence as [ForMethod] with the same name. A field
+// that the entry leaves out keeps the interceptor's value.
 //
 // retryThrottling sizes the budget, so that retries stop after about as many failed
 // calls as they would in gRPC.
 //
-// The input is UTF-8 JSON of at most 1 MiB. A mistake gets an error with its path.
+// The input must be UTF-8 JSON of at most 1 MiB. If it has a mistake, the error
+// gives the JSON path of the mistake.
 func ParseServiceConfig(json []byte) (Option, error) {
 	config, err := serviceconfig.Parse(json)
 	if err != nil {
 		return nil, fmt.Errorf("grpcretry: service config: %w", err)
 	}
+	// An empty default entry turns retries off for the methods that are not named.
 	if _, ok := config.Methods[""]; !ok {
 		config.Methods[""] = serviceconfig.Method{}
 	}
@@ -42,7 +45,8 @@ func ParseServiceConfig(json []byte) (Option, error) {
 		if from := entry.Policy; from != nil && (len(from.Codes) > 0 || from.HedgingDelay != nil) {
 			r.set = adopt(from)
 		} else {
-			r.set, r.overriding = disable, name == ""
+			r.set = disable
+			r.overriding = name == "" // so that a later interceptor option does not undo it
 		}
 		rules = append(rules, r)
 	}
@@ -52,8 +56,10 @@ func ParseServiceConfig(json []byte) (Option, error) {
 	return newOption(rules...), nil
 }
 
+// entryFor returns the name of the one entry that applies to the method.
 func entryFor(config *serviceconfig.Config, method string) string {
-	for _, name := range []string{method, method[:strings.LastIndexByte(method, '/')+1]} {
+	service := method[:strings.LastIndexByte(method, '/')+1]
+	for _, name := range []string{method, service} {
 		if _, ok := config.Methods[name]; ok {
 			return name
 		}
@@ -61,21 +67,26 @@ func entryFor(config *serviceconfig.Config, method string) string {
 	return ""
 }
 
+// adopt returns a function that copies an entry's settings into a policy.
 func adopt(from *serviceconfig.Policy) func(*policy) {
 	return func(p *policy) {
-		p.retryCodes, p.classifier = from.Codes, nil
+		p.retryCodes = from.Codes
+		p.classifier = nil
 		assign(&p.MaxAttempts, from.MaxAttempts)
 		assign(&p.Backoff.Initial, from.InitialBackoff)
 		assign(&p.Backoff.Max, from.MaxBackoff)
 		assign(&p.Backoff.Multiplier, from.Multiplier)
 		assign(&p.attemptTimeout, from.AttemptTimeout)
 		if from.HedgingDelay != nil {
-			// To gRPC no delay means at once, and so does a non-fatal failure.
-			p.hedging, p.Backoff.Initial = &hedging{delay: max(*from.HedgingDelay, time.Nanosecond)}, 0
+			// In gRPC, a delay of zero sends every hedge at once, and a non-fatal
+			// failure is followed by the next attempt without a backoff.
+			p.hedging = &hedging{delay: max(*from.HedgingDelay, time.Nanosecond)}
+			p.Backoff.Initial = 0
 		}
 	}
 }
 
+// assign copies a value if the config gave one.
 func assign[T any](to, from *T) {
 	if from != nil {
 		*to = *from

@@ -1,5 +1,6 @@
 // Package protoinfo looks gRPC methods up among the protos linked into the
-// program. Names have the form /pkg.Service/Method.
+// program, which are those in protobuf's global registry. Names have the form
+// /pkg.Service/Method.
 package protoinfo
 
 import (
@@ -16,11 +17,13 @@ import (
 
 var wellFormed = regexp.MustCompile(`^/[^/\s*]+/[^/\s*]*$`)
 
-// WellFormed reports whether name is a method's, or a service's: /pkg.Service/.
+// WellFormed reports whether name has the form /pkg.Service/Method, or
+// /pkg.Service/ for a whole service.
 func WellFormed(name string) bool { return wellFormed.MatchString(name) }
 
-// maxNameLength is far above any real name. A proxy's method names are chosen by
-// its callers, and the registry takes quadratic time over one with many dots.
+// maxNameLength is the longest name that is looked up, and is far above any real
+// one. A proxy's callers choose its method names, and the registry takes quadratic
+// time over a name with many dots.
 const maxNameLength = 1024
 
 func split(name string) (service, method string) {
@@ -28,7 +31,7 @@ func split(name string) (service, method string) {
 	return service, method
 }
 
-// find returns nil for a service or a method that is not registered.
+// find returns nil for a service or a method that is not linked.
 func find(name string) (protoreflect.ServiceDescriptor, protoreflect.MethodDescriptor) {
 	serviceName, methodName := split(name)
 	if len(serviceName) > maxNameLength || len(methodName) > maxNameLength {
@@ -42,13 +45,13 @@ func find(name string) (protoreflect.ServiceDescriptor, protoreflect.MethodDescr
 	return service, service.Methods().ByName(protoreflect.Name(methodName))
 }
 
-// Method returns nil for a method that is not registered.
+// Method returns the method's descriptor, or nil if it is not linked.
 func Method(name string) protoreflect.MethodDescriptor {
 	_, method := find(name)
 	return method
 }
 
-// Alternatives lists the methods of a registered service that lacks the named
+// Alternatives lists the methods of a linked service that lacks the named
 // one. It reports false if the method exists or the service is unknown.
 func Alternatives(name string) ([]string, bool) {
 	service, method := find(name)
@@ -62,11 +65,12 @@ func Alternatives(name string) ([]string, bool) {
 	return names, true
 }
 
-// idempotent spares calls the registry's global lock. It keeps no misses, since
-// a program may register a service later.
+// idempotent caches the results of [Idempotent], so that calls do not take the
+// registry's global lock. A method that was not found is not cached, since a
+// program may register its service later.
 var idempotent sync.Map // string to bool
 
-// Idempotent reports whether the method is registered and sets idempotency_level.
+// Idempotent reports whether the method is linked and sets idempotency_level.
 func Idempotent(name string) bool {
 	if known, ok := idempotent.Load(name); ok {
 		return known.(bool)
@@ -81,9 +85,9 @@ func Idempotent(name string) bool {
 	return is
 }
 
-// NewResponse returns a message that can hold any response of the method: one
-// of its own type if that is registered, else an Empty, which keeps what it is
-// given as unknown fields.
+// NewResponse returns a message that can hold any response of the method. It
+// has the method's response type if that is linked. Otherwise it is an Empty,
+// which keeps what it is given as unknown fields.
 func NewResponse(name string) proto.Message {
 	if method := Method(name); method != nil {
 		if t, err := protoregistry.GlobalTypes.FindMessageByName(method.Output().FullName()); err == nil {

@@ -164,7 +164,7 @@ func BenchmarkMemory(b *testing.B) {
 	}
 }
 
-// BenchmarkOversizedFile shows that a file over the limit is refused without being read.
+// BenchmarkOversizedFile shows that a file over the limit is refused before any parsing.
 func BenchmarkOversizedFile(b *testing.B) {
 	json := repeated(16<<20, `{"methodConfig":[`, `{}`, `]}`)
 	for b.Loop() {

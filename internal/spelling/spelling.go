@@ -1,9 +1,9 @@
 // Package spelling tells a typing mistake from a different word.
 package spelling
 
-// Near reports whether at most so many edits turn a into b. An edit adds, drops
-// or changes a byte, or swaps two neighbours. The time grows fourfold with each
-// edit allowed, so allow few.
+// Near reports whether a can be turned into b within the given number of edits.
+// An edit adds, drops or changes a byte, or swaps two neighbours. The time grows
+// fourfold with each edit allowed, so allow few.
 func Near(a, b string, edits int) bool {
 	for a != "" && b != "" && a[0] == b[0] {
 		a, b = a[1:], b[1:]

@@ -137,7 +137,7 @@ func (c *call) wait(v decision.Verdict, outage *target.Outage) {
 		defer context.AfterFunc(outage.Over(), cancel)()
 	}
 	sleep(ctx, c.conn, v.AwaitsServer())
-	c.history.waited += time.Since(start)
+	c.history.noteWait(time.Since(start), v.Cause)
 }
 
 // stop returns the error of a call that ends on f.
@@ -166,7 +166,6 @@ func (c *call) stop(f *failure, v decision.Verdict) error {
 func (c *call) succeeded() {
 	c.last = nil
 	c.state.Failing = false
-	c.history.failingSince = time.Time{}
 	c.countAnswer()
 }
 
@@ -174,6 +173,7 @@ func (c *call) countAnswer() {
 	if c.target != nil {
 		c.target.CountAnswer(c.method)
 	}
+	c.emitAnswered()
 }
 
 // startOver makes the attempt in progress count as the first.

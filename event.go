@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/grpcretry/grpcretry/internal/decision"
-	"github.com/grpcretry/grpcretry/internal/roundtrip"
 )
 
 // EventKind says what an [Event] reports.
@@ -47,11 +46,11 @@ const (
 	// CauseReconnect is a wait for the connection. It ends early if that becomes
 	// ready, and the attempt that was not sent keeps its number.
 	CauseReconnect
-	// CauseNoBackend is a wait for a proxy to have a backend again. It ends early
-	// if another call gets through.
+	// CauseNoBackend is a wait for a proxy to have a backend again. It ends early if
+	// another call gets through, and is repeated if another takes the turn to look.
 	CauseNoBackend
-	// CauseBudget is a wait for the budget to admit a call with a long schedule. It
-	// is repeated, with no further event, until the call is admitted or gives up.
+	// CauseBudget is the wait for a retry that the budget has refused for now. The call
+	// asks again when the retry is due, and may skip it with no further event.
 	CauseBudget
 )
 
@@ -90,7 +89,7 @@ type Event struct {
 
 	// Replica is an address, for EventAvoid and EventRestore.
 	Replica string
-	// Symptom is "failing", "hanging" or "slow", for EventAvoid.
+	// Symptom is "failing" or "hanging", for EventAvoid.
 	Symptom string
 
 	// The rest is for EventEnd.
@@ -109,65 +108,4 @@ func WithObserver(observe func(context.Context, Event)) Option {
 		return invalid("WithObserver(nil): want a function")
 	}
 	return setting(func(p *policy) { p.observers = append(slices.Clip(p.observers), observe) })
-}
-
-// history is what a call keeps for its events.
-type history struct {
-	eventful        bool // it has retried, resumed or hedged
-	earlierAttempts int  // before the count last started over
-	hedges          int
-	waited          time.Duration
-	failingSince    time.Time
-	reason          error // for giving up
-}
-
-func (c *call) emit(e Event) {
-	if len(c.policy.observers) == 0 {
-		return
-	}
-	e.Attempt.Method, e.StaticMethod = c.method, c.opts.haveStaticMethod()
-	if c.conn != nil {
-		e.Target = c.conn.CanonicalTarget()
-	}
-	if c.host != nil {
-		e.Attempt.Method, e.StaticMethod, e.Target = c.httpMethod, roundtrip.IsStandardMethod(c.httpMethod), c.host.name
-	}
-	for _, observe := range c.policy.observers {
-		observe(c.ctx, e)
-	}
-}
-
-func (c *call) emitRetry(kind EventKind, f *failure, v decision.Verdict) {
-	h := &c.history
-	if h.eventful = true; h.failingSince.IsZero() {
-		h.failingSince = f.Ended
-	}
-	c.emit(Event{Kind: kind, Attempt: f.Attempt, Delay: v.Wait, Cause: causes[v.Cause], Failing: f.Ended.Sub(h.failingSince)})
-}
-
-// emitReplicaChanges passes on what the steer balancer noticed during this call.
-func (c *call) emitReplicaChanges() {
-	if c.route == nil {
-		return
-	}
-	for _, change := range c.route.TakeChanges() {
-		kind := EventAvoid
-		if change.Symptom == "" {
-			kind = EventRestore
-		}
-		c.emit(Event{Kind: kind, Replica: change.Replica, Symptom: change.Symptom})
-	}
-}
-
-func (c *call) emitEnd(err error) {
-	c.emitReplicaChanges()
-	h := &c.history
-	if !h.eventful && h.reason == nil {
-		return
-	}
-	e := Event{Kind: EventEnd, Attempts: h.earlierAttempts + c.state.Attempts, Hedges: h.hedges, Waited: h.waited, Err: err}
-	if err != nil { // a stream that was Complete survives its failure
-		e.Reason = h.reason
-	}
-	c.emit(e)
 }

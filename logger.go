@@ -5,76 +5,113 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"sync"
+	"runtime"
+	"slices"
 	"time"
 
-	"github.com/grpcretry/grpcretry/internal/memo"
 	"github.com/grpcretry/grpcretry/internal/weakmap"
 )
 
 const (
 	// longFailing is short enough that, by default, an endless call warns within 10 s.
 	longFailing = 5 * time.Second
-	// In each logPeriod, a logger gets one record above Debug on each subject. It gets
-	// maxPerPeriod in all, since a crawler that loses its network has no end of subjects.
-	logPeriod    = 10 * time.Second
-	maxPerPeriod = 100
+	// longWait is more than the default backoff adds up to.
+	longWait = time.Second
 )
 
-// WithLogger logs each [Event] at Debug, except for these:
+// These events go only to loggers.
+const (
+	eventWaited EventKind = -1 - iota
+	eventRetriesStopped
+	eventRetriesStarted
+)
+
+// WithLogger logs what happens to calls. These records are above Debug:
 //
 //   - Warn: a call was given up on, unless the caller cancelled or disabled it.
+//   - Warn: a call waited for over a second, with the cause.
 //   - Warn: a call is retried again after failing for 5 s or more.
-//   - Warn: a replica is avoided.
-//   - Info: a replica is taken back.
+//   - Warn: the budget has stopped a method's retries. Info: they have started again.
+//   - Warn: a replica is avoided. Info: it is taken back.
 //
-// So that an outage cannot flood the log, each of those comes at most once in 10 s
-// for a target and reason or replica, and a logger gets at most 100 in that time.
-// The rest go to Debug, and the next record counts them.
+// Every other [Event] is logged at Debug. So that an outage cannot flood the log, like
+// records about one target come at most once in 10 s, and all of them at most 100 times.
+// The rest go to Debug, and the next record counts them. That holds too if each call is
+// given a logger of its own, such as one made by [slog.Logger.With].
 //
-// Records have no payloads and no metadata. They have the error's text, which under
-// [Retrier.Transport] never quotes the URL.
+// Records have no payloads and no metadata. They have the error's text, without any URL.
 func WithLogger(logger *slog.Logger) Option {
 	if logger == nil {
 		return invalid("WithLogger(nil): want a logger")
 	}
-	return WithObserver(func(ctx context.Context, e Event) { logEvent(ctx, logger, e) })
+	var site [1]uintptr
+	runtime.Callers(2, site[:])
+	sink := logSink{logger, site[0]}
+	return setting(func(p *policy) { p.loggers = append(slices.Clip(p.loggers), sink) })
 }
 
-func logEvent(ctx context.Context, logger *slog.Logger, e Event) {
-	level, text := headline(e)
-	suppressed := 0
-	if level > slog.LevelDebug && logger.Enabled(ctx, level) {
-		subject := fmt.Sprintln(text, e.Reason, e.Replica, e.Target)
-		var due bool
-		if suppressed, due = logLimits.Get(logger, newLogLimit).pass(subject); !due {
-			level = slog.LevelDebug
+type logSink struct {
+	logger *slog.Logger
+	site   uintptr // of the call to WithLogger, which stays the same when the logger does not
+}
+
+// loggerLimits has a limit for each logger, which many connections may share.
+var loggerLimits weakmap.Map[slog.Logger, logLimit]
+
+func newLogLimit(*slog.Logger) *logLimit { return new(logLimit) }
+
+// log gives e to each of the policy's loggers.
+func (p *policy) log(ctx context.Context, e Event) {
+	for i, sink := range p.loggers {
+		level, text, about := headline(e)
+		suppressed := 0
+		if level > slog.LevelDebug && sink.logger.Enabled(ctx, level) {
+			subject := fmt.Sprintln(text, about, e.Target)
+			var due bool
+			suppressed, due = p.logLimit.pass(fmt.Sprintln(i, sink.site, subject), 0)
+			if due {
+				suppressed, due = loggerLimits.Get(sink.logger, newLogLimit).pass(subject, suppressed)
+			}
+			if !due {
+				level = slog.LevelDebug
+			}
 		}
+		if !sink.logger.Enabled(ctx, level) {
+			continue
+		}
+		attrs := appendFailure(eventAttrs(e), e)
+		if suppressed > 0 {
+			attrs = append(attrs, slog.Int("suppressed", suppressed))
+		}
+		sink.logger.LogAttrs(ctx, level, "grpcretry: "+text, attrs...)
 	}
-	if !logger.Enabled(ctx, level) {
-		return
-	}
-	attrs := appendFailure(eventAttrs(e), e)
-	if suppressed > 0 {
-		attrs = append(attrs, slog.Int("suppressed", suppressed))
-	}
-	logger.LogAttrs(ctx, level, "grpcretry: "+text, attrs...)
 }
 
-func headline(e Event) (slog.Level, string) {
+// headline returns a record's level and message, and what sets it apart from others with that message.
+func headline(e Event) (level slog.Level, text, about string) {
 	switch {
-	case errors.Is(e.Reason, context.Canceled), errors.Is(e.Reason, ErrDisabled):
-		return slog.LevelDebug, "gave up"
+	case isCallersOwnDoing(e.Reason):
+		return slog.LevelDebug, "gave up", ""
 	case e.Reason != nil:
-		return slog.LevelWarn, "gave up"
+		return slog.LevelWarn, "gave up", e.Reason.Error()
 	case e.Failing >= longFailing:
-		return slog.LevelWarn, "still retrying"
+		return slog.LevelWarn, "still retrying", ""
+	case e.Kind == eventWaited:
+		return slog.LevelWarn, "call waited", e.Cause.String()
+	case e.Kind == eventRetriesStopped:
+		return slog.LevelWarn, "retries stopped", e.Attempt.Method
+	case e.Kind == eventRetriesStarted:
+		return slog.LevelInfo, "retries started again", e.Attempt.Method
 	case e.Kind == EventAvoid:
-		return slog.LevelWarn, "replica avoided"
+		return slog.LevelWarn, "replica avoided", e.Replica
 	case e.Kind == EventRestore:
-		return slog.LevelInfo, "replica restored"
+		return slog.LevelInfo, "replica restored", e.Replica
 	}
-	return slog.LevelDebug, e.Kind.String()
+	return slog.LevelDebug, e.Kind.String(), ""
+}
+
+func isCallersOwnDoing(reason error) bool {
+	return errors.Is(reason, context.Canceled) || errors.Is(reason, ErrDisabled)
 }
 
 func eventAttrs(e Event) []slog.Attr {
@@ -87,6 +124,8 @@ func eventAttrs(e Event) []slog.Attr {
 		attrs = append(attrs, slog.Int("attempt", e.Attempt.Number), slog.Duration("delay", e.Delay))
 	case EventEnd:
 		attrs = append(attrs, slog.Int("attempts", e.Attempts), slog.Int("hedges", e.Hedges), slog.Duration("waited", e.Waited))
+	case eventWaited:
+		attrs = append(attrs, slog.Int("attempts", e.Attempts), slog.Duration("waited", e.Waited))
 	case EventAvoid:
 		attrs = append(attrs, slog.String("replica", e.Replica), slog.String("symptom", e.Symptom))
 	case EventRestore:
@@ -116,40 +155,4 @@ func appendFailure(attrs []slog.Attr, e Event) []slog.Attr {
 		return append(attrs, slog.String("error", err.Error()))
 	}
 	return attrs
-}
-
-// logLimits go by logger, because Do and per-call options make a new Option each time.
-var logLimits weakmap.Map[slog.Logger, logLimit]
-
-type logLimit struct {
-	mu        sync.Mutex
-	subjects  memo.Map[logSubject]
-	periodEnd time.Time
-	passed    int // in this period
-}
-
-type logSubject struct {
-	next       time.Time
-	suppressed int
-}
-
-func newLogLimit(*slog.Logger) *logLimit { return new(logLimit) }
-
-// pass reports whether a record on the subject is due and, if so, how many were held back.
-func (l *logLimit) pass(subject string) (suppressed int, due bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	now := time.Now()
-	if !now.Before(l.periodEnd) {
-		l.periodEnd, l.passed = now.Add(logPeriod), 0
-	}
-	s := l.subjects.Get(subject, func() *logSubject { return new(logSubject) })
-	if now.Before(s.next) || l.passed == maxPerPeriod {
-		s.suppressed++
-		return 0, false
-	}
-	l.passed++
-	suppressed = s.suppressed
-	*s = logSubject{next: now.Add(logPeriod)}
-	return suppressed, true
 }

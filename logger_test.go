@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -54,7 +55,7 @@ func TestLoggerRecords(t *testing.T) {
 		require.Error(t, err)
 		const where, why = " method=" + unaryMethod + " target=" + testserver.Target, ` code=Unavailable error="down\nlevel=ERROR"` + "\n"
 		assert.Equal(t, `level=DEBUG msg="grpcretry: retry"`+where+` attempt=1 delay=100ms cause=backoff`+why+
-			`level=WARN msg="grpcretry: gave up"`+where+` attempts=2 hedges=0 waited=100ms reason="attempt limit reached"`+why, strings.Join(out.all(), ""))
+			`level=WARN msg="grpcretry: gave up"`+where+` attempts=2 hedges=0 waited=100ms cause=backoff reason="attempt limit reached"`+why, strings.Join(out.all(), ""))
 		r.saw(2)
 	})
 	runInSynctest(t, "an outage does not flood", func(t *testing.T) {
@@ -115,7 +116,6 @@ func TestLoggerWarnsPerTarget(t *testing.T) {
 }
 
 func TestLoggerWarnsOfEndlessWatches(t *testing.T) {
-	noBackend := step{Err: status.Error(codes.Unavailable, "no healthy upstream")}
 	quiet := step{Handle: func(s testserver.Stream) error {
 		_ = s.Send(&testpb.Response{Id: 1})
 		return testserver.Sleep(s.Context(), time.Hour)
@@ -219,4 +219,103 @@ func TestLoggerUnderTransport(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestLoggerLimitOutlastsALoggerMadeForOneCall(t *testing.T) {
+	failing := func(context.Context) error { return grpcretry.ErrRateLimited }
+	for name, newCaller := range map[string]func(*testing.T) func(grpcretry.Option) error{
+		"a gRPC call": func(t *testing.T) func(grpcretry.Option) error {
+			r := newRig(t, always(down), grpcretry.WithMaxAttempts(1))
+			t.Cleanup(func() { r.saw(1001) })
+			return func(opt grpcretry.Option) error { return r.call(opt) }
+		},
+		"Retrier.Do": func(t *testing.T) func(grpcretry.Option) error {
+			retrier := mustNew(t, grpcretry.WithMaxAttempts(1))
+			return func(opt grpcretry.Option) error { return retrier.Do(t.Context(), failing, opt) }
+		},
+		"Do": func(t *testing.T) func(grpcretry.Option) error {
+			return func(opt grpcretry.Option) error {
+				return grpcretry.Do(t.Context(), failing, opt, grpcretry.WithMaxAttempts(1))
+			}
+		},
+	} {
+		runInSynctest(t, name, func(t *testing.T) {
+			out, logger := textLogger(slog.LevelInfo)
+			call := newCaller(t)
+			for i := range 1001 {
+				require.Error(t, call(grpcretry.WithLogger(logger.With("request", i))))
+				time.Sleep(10 * ms)
+			}
+			require.Len(t, out.all(), 2)
+			assert.Regexp(t, "request=1000 .* suppressed=999", out.all()[1])
+		})
+	}
+	runInSynctest(t, "but two loggers each get their record", func(t *testing.T) {
+		first, logger := textLogger(slog.LevelInfo)
+		second, other := textLogger(slog.LevelInfo)
+		r := newRig(t, always(down), grpcretry.WithLogger(logger))
+		require.Error(t, r.call(grpcretry.WithLogger(other)))
+		assert.Len(t, first.all(), 1)
+		assert.Len(t, second.all(), 1)
+		r.saw(3)
+	})
+}
+
+func TestLoggerExplainsALongWait(t *testing.T) {
+	eachShape(t, func(t *testing.T, call shape) {
+		out, logger := textLogger(slog.LevelInfo)
+		events, observer := observe()
+		r := backendAwayFor(t, 6*time.Second, steps(), grpcretry.WithLogger(logger), observer)
+		require.NoError(t, call(t.Context(), r))
+		require.Len(t, out.all(), 1)
+		assert.Regexp(t, `^level=WARN msg="grpcretry: call waited" method=\S+ target=\S+ attempts=8 waited=6.65s cause=no_backend\n`, out.all()[0])
+		assert.Equal(t, append(slices.Repeat([]string{"retry"}, 7), "end"), kinds(events.all()), "observers hear nothing new")
+		r.saw(2)
+	})
+	runInSynctest(t, "once for a restart that slows many calls", func(t *testing.T) {
+		out, logger := textLogger(slog.LevelInfo)
+		r := stoppedRig(t, grpcretry.WithLogger(logger))
+		time.AfterFunc(1500*ms, r.Restart)
+		assert.Zero(t, burst(100, func() error { return r.call() }))
+		require.Len(t, out.all(), 1)
+		assert.Contains(t, out.all()[0], "cause=reconnect")
+		r.saw(101)
+	})
+	runInSynctest(t, "also if the caller then cancels", func(t *testing.T) {
+		out, logger := textLogger(slog.LevelInfo)
+		r := newRig(t, always(pushback("5000")), grpcretry.WithLogger(logger))
+		ctx, cancel := context.WithCancel(t.Context())
+		time.AfterFunc(2*time.Second, cancel)
+		require.Error(t, shapes["unary"](ctx, r))
+		require.Len(t, out.all(), 1)
+		assert.Contains(t, out.all()[0], "waited=2s cause=pushback")
+		r.saw(1)
+	})
+	runInSynctest(t, "but not the ordinary backoff", func(t *testing.T) {
+		out, logger := textLogger(slog.LevelInfo)
+		r := newRig(t, steps(down, down), grpcretry.WithLogger(logger))
+		require.NoError(t, r.call())
+		assert.Empty(t, out.all())
+		r.saw(3)
+	})
+}
+
+func TestLoggerSaysOnceWhenRetriesStopAndStart(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		out, logger := textLogger(slog.LevelInfo)
+		r, server := seasonedRig(t, grpcretry.WithLogger(logger))
+		for _, answer := range []*step{&down, nil, &down, nil} {
+			server.Store(answer)
+			for range 30 {
+				r.sends(shapes["unary"])
+			}
+		}
+		lines := slices.DeleteFunc(out.all(), func(line string) bool { return strings.Contains(line, "gave up") })
+		require.Len(t, lines, 4)
+		for i := 0; i < len(lines); i += 2 {
+			assert.Regexp(t, `^level=WARN msg="grpcretry: retries stopped" method=\S+Unary .* code=Unavailable`, lines[i])
+			assert.Regexp(t, `^level=INFO msg="grpcretry: retries started again" method=\S+Unary`, lines[i+1])
+		}
+		r.saw(1 + 4*30 + 2*4)
+	})
 }

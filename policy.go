@@ -24,7 +24,10 @@ type policy struct {
 	replayLimit int
 	resume      *resumeFunc
 	hedging     *hedging
-	observers   []func(context.Context, Event)
+
+	observers []func(context.Context, Event)
+	loggers   []logSink
+	logLimit  *logLimit // of the Retrier, or of the package's Do. It outlasts a logger made for one call.
 }
 
 var defaultPolicy = policy{
@@ -37,7 +40,10 @@ var defaultPolicy = policy{
 	},
 	retryCodes:  defaultRetryCodes,
 	replayLimit: 256 << 10,
+	logLimit:    new(logLimit),
 }
+
+func (p *policy) isObserved() bool { return len(p.observers)+len(p.loggers) > 0 }
 
 func (p *policy) disabled() bool { return p.MaxAttempts == decision.Disabled }
 

@@ -25,9 +25,11 @@ type Retrier struct {
 	hosts memo.Map[host] // what requests through Transport share
 }
 
-// New returns a Retrier, or the error of the first invalid option. Unlike
-// [Validate], it also refuses a [ForMethod] name whose service is not linked into
-// the program but is plainly a slip for one that is.
+// New returns a Retrier, or the error of the first invalid option.
+//
+// Unlike [Validate], it also looks for misspelt services. It refuses a [ForMethod] name
+// whose service is not linked into the program, if a linked service in the same proto
+// package has that method and a name one typing mistake away.
 func New(opts ...Option) (*Retrier, error) {
 	r := new(Retrier)
 	if err := r.Update(opts...); err != nil {
@@ -44,9 +46,9 @@ func newUnchecked(opts []Option) *Retrier {
 }
 
 // Update replaces all options, for calls that start afterwards. It checks them as
-// [New] does, and changes nothing if one is invalid. Budgets are not refilled.
+// [New] does, and changes nothing if one is invalid. Budgets keep their scores.
 //
-// Update(Disable()) is the kill switch. As ever, a call's own [WithMaxAttempts] wins.
+// Update(Disable()) stops all retries, but for calls that have their own [WithMaxAttempts].
 func (r *Retrier) Update(opts ...Option) error {
 	if err := cmp.Or(Validate(opts...), findMisspeltService(opts)); err != nil {
 		return err
@@ -58,6 +60,7 @@ func (r *Retrier) Update(opts ...Option) error {
 // settings are a Retrier's options at one time.
 type settings struct {
 	rules    []rule
+	logLimit logLimit
 	general  *policy // for every method, if no rule has a scope
 	byMethod memo.Map[policy]
 }
@@ -65,9 +68,15 @@ type settings struct {
 func newSettings(opts []Option) *settings {
 	s := &settings{rules: flatten(opts)}
 	if !slices.ContainsFunc(s.rules, func(r rule) bool { return !r.isGeneral() }) {
-		s.general = resolve(s.rules, "")
+		s.general = s.resolve("")
 	}
 	return s
+}
+
+func (s *settings) resolve(method string) *policy {
+	p := *resolve(s.rules, method)
+	p.logLimit = &s.logLimit
+	return &p
 }
 
 func (r *Retrier) policyFor(method string) *policy {
@@ -77,9 +86,9 @@ func (r *Retrier) policyFor(method string) *policy {
 	case s.general != nil:
 		return s.general
 	case len(method) >= memo.MaxName:
-		return resolve(s.rules, method)
+		return s.resolve(method)
 	default:
-		return s.byMethod.Get(method, func() *policy { return resolve(s.rules, method) })
+		return s.byMethod.Get(method, func() *policy { return s.resolve(method) })
 	}
 }
 

@@ -98,7 +98,7 @@ func (h *httpCall) send(body io.ReadCloser) (timedOut bool, err error) {
 // copy that carries it would be most of the cost of a success.
 func (h *httpCall) needsTrace() bool {
 	p := h.policy
-	wantsPeer := len(p.observers) > 0 || p.classifier != nil
+	wantsPeer := p.isObserved() || p.classifier != nil
 	return h.failed != nil || !h.isFreeToRepeat() || h.host.IsDown() || wantsPeer || p.callTimeout > 0 || p.attemptTimeout > 0
 }
 

@@ -61,11 +61,11 @@ func TestCountsBeforeTheCallEnds(t *testing.T) {
 	})
 	bubble(t, "a wait for a proxy's backend", func(t *testing.T) {
 		s := newSDK(t)
-		r := newRig(t, steps(testserver.Step{}, noBackend, noBackend), s.dialOptions()...)
+		r := newRig(t, steps(testserver.Step{}, noBackend, noBackend, noBackend), s.dialOptions()...)
 		require.NoError(t, r.unary(t.Context()))
-		got := s.whileRunning(time.Second, func(ctx context.Context) error { return r.unary(ctx) })
-		r.saw(3)
-		assert.ElementsMatch(t, []point{counted("Unary", "UNAVAILABLE", "backoff", 1), counted("Unary", "UNAVAILABLE", "no_backend", 1)}, got[liveRetries])
+		got := s.whileRunning(400*time.Millisecond, func(ctx context.Context) error { return r.unary(ctx) })
+		r.saw(4)
+		assert.ElementsMatch(t, []point{counted("Unary", "UNAVAILABLE", "backoff", 2), counted("Unary", "UNAVAILABLE", "no_backend", 1)}, got[liveRetries])
 	})
 	bubble(t, "a wait for the budget", func(t *testing.T) {
 		s := newSDK(t)

@@ -33,8 +33,17 @@ type Target struct {
 
 type method struct {
 	answers atomic.Int64
-	budget  decision.Budget // guarded by Target.mu
+	refusal atomic.Pointer[refusal] // the latest, until the method has recovered
+	budget  decision.Budget         // guarded by Target.mu
 }
+
+type refusal struct {
+	at      time.Time
+	answers int64 // the method's count at the time
+}
+
+// recoveredAfter answers in a row, the default budget allows retries whatever its score.
+const recoveredAfter = 3
 
 // view returns what the decision needs of m, which may be nil.
 func (m *method) view() decision.Target {
@@ -62,6 +71,24 @@ func (t *Target) CountAnswer(name string) {
 	if m := t.methods.Find(name); m != nil {
 		m.answers.Add(1)
 	}
+}
+
+// NoteRefusal records that a method's budget refused a retry, and reports whether
+// that is the first since the method was well.
+func (t *Target) NoteRefusal(name string, now time.Time) (isFirst bool) {
+	m := t.methods.Find(name)
+	return m != nil && m.refusal.Swap(&refusal{now, m.answers.Load()}) == nil
+}
+
+// NoteRecovery reports, once for each run of refusals, that the method is being answered
+// and has had no retry refused since the given time.
+func (t *Target) NoteRecovery(name string, since time.Time) bool {
+	m := t.methods.Find(name)
+	if m == nil {
+		return false
+	}
+	latest := m.refusal.Load()
+	return latest != nil && latest.at.Before(since) && m.answers.Load()-latest.answers >= recoveredAfter && m.refusal.CompareAndSwap(latest, nil)
 }
 
 // Decide is [decision.Decide] for a failure that is part of outage o, if not nil.

@@ -81,12 +81,6 @@ func (c *call) begin() error {
 	return nil
 }
 
-var programStart = time.Now()
-
-// monotonicNow is for measuring. It reads one clock where time.Now reads two, so its
-// wall time misses any change to the system's.
-func monotonicNow() time.Time { return programStart.Add(time.Since(programStart)) }
-
 // retry carries out the verdict on f. It returns nil when the next attempt should
 // start, and otherwise the call's error.
 func (c *call) retry(f *failure, kind EventKind) error {

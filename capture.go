@@ -48,6 +48,8 @@ func (c *capture) finish(err error) {
 	}
 }
 
+func (c *capture) wasSent() bool { return c.sent.Load() > 0 }
+
 func (c *capture) copy(err error) *failedRPC {
 	return &failedRPC{err: err, header: c.header, trailer: c.trailer, peer: c.peer.Addr}
 }

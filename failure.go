@@ -54,18 +54,21 @@ func (c *call) examine(f *failure, now time.Time) {
 	} else {
 		f.class = c.policy.classify(f.Attempt)
 	}
-	switch f.class {
-	case Retryable:
-		f.Retryable = true
+	f.Retryable, f.Answered = f.class == Retryable, isAnswer(f.class, f.Err)
+	if f.Retryable {
 		f.Pushback = pushbackOf(f.Attempt)
 		f.outage = c.outageOf(f)
-	case Terminal:
-		_, gaveUp := errors.AsType[*Error](f.Err)
-		f.Answered = !gaveUp
-		if f.Answered && f.Peer != nil && c.method != "" {
-			c.target.Served(c.method, f.Started)
-		}
 	}
+	if f.Answered && f.Peer != nil && c.method != "" {
+		c.target.Served(c.method, f.Started)
+	}
+}
+
+// isAnswer reports whether an error shows a server at work. An [*Error] is terminal
+// too, but shows the opposite.
+func isAnswer(class Class, err error) bool {
+	_, gaveUp := errors.AsType[*Error](err)
+	return class == Terminal && !gaveUp
 }
 
 // outageOf returns the outage that f shows, if there is no server to answer.

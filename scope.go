@@ -171,7 +171,7 @@ func refuseBudget(rules []*rule) []*rule {
 
 // resolve returns the policy of a method under an interceptor's rules.
 func resolve(rules []rule, method string) *policy {
-	return defaultPolicy.with(matching(make([]*rule, 0, 8), rules, method))
+	return defaultPolicy.with(matching(ruleRoom(), rules, method))
 }
 
 // with returns a policy like p, as changed by the rules.

@@ -26,7 +26,7 @@ type rpc struct {
 	timeout time.Duration     // on each wait for the server until it responds, or zero
 	stream  grpc.ClientStream // nil if it did not open
 	capture capture
-	room    [2]grpc.CallOption // for the options of generated code
+	room    streamOptionRoom
 
 	abortErr atomic.Pointer[error]
 	broken   atomic.Bool // it takes no more messages

@@ -1,12 +1,12 @@
 package grpcretry
 
 import (
+	"cmp"
 	"context"
 
 	"google.golang.org/grpc"
 
 	"github.com/grpcretry/grpcretry/internal/message"
-	"github.com/grpcretry/grpcretry/internal/route"
 )
 
 type unaryCall struct {
@@ -17,33 +17,17 @@ type unaryCall struct {
 	invoker    grpc.UnaryInvoker
 }
 
+// A unaryAttempt has what one attempt writes to, so that hedges share nothing.
 type unaryAttempt struct {
 	*capture
 	room []grpc.CallOption // for its options
 }
 
-// newUnaryAttempt has room for the options of generated code, in the same allocation.
-func newUnaryAttempt() unaryAttempt {
-	memory := new(struct {
-		capture
-		room [4]grpc.CallOption
-	})
-	return unaryAttempt{&memory.capture, memory.room[:0]}
-}
-
-// firstAttempt makes one allocation whatever the call needs. With OnFinish and grpc's
-// copy of the trailer, that keeps a success to three.
-func (u *unaryCall) firstAttempt() unaryAttempt {
-	if !u.needsExtras() && !u.policy.AtMostOnce {
-		return newUnaryAttempt()
-	}
-	memory := new(struct {
-		capture
-		room [12]grpc.CallOption
-		extras
-	})
-	u.use(&memory.extras)
-	return unaryAttempt{&memory.capture, memory.room[:0]}
+// A unaryResult is how an attempt ended.
+type unaryResult struct {
+	err      error // nil for a success
+	invoked  error // the invoker's own, which differs from err after a timeout
+	timedOut bool
 }
 
 func (r *Retrier) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) (err error) {
@@ -59,25 +43,34 @@ func (r *Retrier) unary(ctx context.Context, method string, req, reply any, cc *
 			u.opts.finish(err)
 		}()
 	}
-	blank, isRetry := message.BlankOf(reply), false
-	return u.run(func() (f *failure) {
-		if isRetry {
+	blank := message.BlankOf(reply)
+	var refusal error
+	err = u.run(func() (f *failure) {
+		if u.history.eventful {
 			attempt = newUnaryAttempt()
 		}
 		if u.policy.hedging != nil {
 			attempt, f = u.hedge(attempt, reply)
+		} else if result := u.send(u.ctx, attempt, u.state.Attempts, reply); u.isFirstRefusal(result) {
+			u.noteAnswer(attempt)
+			refusal = result.err
 		} else {
-			f = u.try(u.ctx, attempt, u.state.Attempts, reply)
+			f = u.failureOf(attempt, u.state.Attempts, result)
 		}
-		if isRetry = f != nil; isRetry {
+		if f != nil || refusal != nil {
 			blank.Restore(reply)
 		}
 		return f
 	})
+	return cmp.Or(err, refusal)
 }
 
-// try makes one attempt. It only reads u, so hedges can share one.
+// try makes one attempt, and returns nil for a success. It only reads u, so hedges can share one.
 func (u *unaryCall) try(ctx context.Context, a unaryAttempt, number int, reply any) *failure {
+	return u.failureOf(a, number, u.send(ctx, a, number, reply))
+}
+
+func (u *unaryCall) send(ctx context.Context, a unaryAttempt, number int, reply any) (result unaryResult) {
 	p := u.policy
 	want := outputs{header: number > 1 || p.classifier != nil, trailer: true, peer: true}
 	opts := u.opts.forAttempt(a.room, p, a.capture, want, a.finish)
@@ -89,46 +82,35 @@ func (u *unaryCall) try(ctx context.Context, a unaryAttempt, number int, reply a
 	}
 
 	ctx, timeout := timeAttempt(numbered(ctx, number), p.attemptTimeout)
-	result := u.invoker(ctx, u.method, u.req, reply, u.cc, opts...)
-	timedOut, err := timeout.stop(result)
-
-	sent := a.sent.Load() > 0 // and not, say, answered from a cache
-	if sent {
+	result.invoked = u.invoker(ctx, u.method, u.req, reply, u.cc, opts...)
+	result.timedOut, result.err = timeout.stop(result.invoked)
+	if a.wasSent() {
 		u.target.Reached()
 	}
-	if err == nil {
-		if sent {
-			u.target.Served(u.method, u.started)
-		}
+	return result
+}
+
+// noteAnswer records that the server is at work, unless a cache, say, answered in its place.
+func (u *unaryCall) noteAnswer(a unaryAttempt) {
+	if a.wasSent() {
+		u.target.Served(u.method, u.started)
+	}
+}
+
+// failureOf returns nil for a success.
+func (u *unaryCall) failureOf(a unaryAttempt, number int, result unaryResult) *failure {
+	if result.err == nil {
+		u.noteAnswer(a)
 		return nil
 	}
-
-	f := &failure{Attempt: Attempt{Method: u.method, Number: number, Err: replaceFalseEOF(err)}, timedOut: timedOut}
-	f.Unsent = a.unsent(result, p)
+	f := &failure{Attempt: Attempt{Method: u.method, Number: number, Err: replaceFalseEOF(result.err)}, timedOut: result.timedOut}
+	f.Unsent = a.unsent(result.invoked, u.policy)
 	rpc := a.failed.Load()
-	if rpc == nil && (sent || u.conn == nil) { // the failure is a lower interceptor's, or a stub's
-		rpc = a.copy(err)
+	if rpc == nil && (a.wasSent() || u.conn == nil) { // the failure is a lower interceptor's, or a stub's
+		rpc = a.copy(result.err)
 	}
 	if rpc != nil {
 		f.Header, f.Trailer, f.Peer = rpc.header, rpc.trailer, rpc.peer
 	}
 	return f
-}
-
-// extras is what only some calls need, and what must then live on the heap.
-type extras struct {
-	policy policy // as changed by the call's options
-	route  route.Call
-}
-
-func (c *call) needsExtras() bool { return route.InUse || !c.opts.arePlain() }
-
-func (c *call) use(x *extras) {
-	if rules := c.opts.rules(make([]*rule, 0, 8), c.method); len(rules) > 0 {
-		x.policy = *c.policy
-		c.policy = x.policy.apply(rules)
-	}
-	if route.InUse {
-		c.route = &x.route
-	}
 }

@@ -35,6 +35,7 @@ var streamed = []row{
 var targets = []target{
 	{"Unary success: own time over failsafe-go's with a budget", on(stub, success), against("failsafe-go with budget"), 0.4, 2},
 	{"Unary success: added allocations, end to end", on(bufconn, success), allocations, 3, 0},
+	{"Terminal error: own time over a success's", on(stub, []string{"Unary: terminal error"}), overSuccess, 2, 2},
 	{"Committed stream: added allocations per message", on(stub, committed), allocations, 0, 2},
 	{"Committed stream: time per message over a bare one's", on(bufconn, committed), overBare, 1.05, 2},
 	{"Short server stream: time over a bare one's", streamed[:2], overBare, 1.1, 2},
@@ -56,6 +57,10 @@ func against(peer string) func(*results, row) float64 {
 
 func overBare(r *results, at row) float64 {
 	return r.median(at, ours, seconds) / r.median(at, bare, seconds)
+}
+
+func overSuccess(r *results, at row) float64 {
+	return r.added(at, ours, seconds) / r.added(row{success[0], stub}, ours, seconds)
 }
 
 func allocations(r *results, at row) float64 { return r.added(at, ours, mallocs) }

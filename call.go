@@ -11,8 +11,8 @@ import (
 	"github.com/grpcretry/grpcretry/internal/target"
 )
 
-// A call is what lasts from one attempt to the next. It carries out the decision's
-// verdicts, for every kind of call. One goroutine uses it at a time.
+// A call holds what lasts from one attempt to the next, for every kind of call. It asks
+// package decision what to do about each failure, and does it. One goroutine uses it at a time.
 type call struct {
 	ctx    context.Context
 	cancel context.CancelFunc // set if there is a call timeout
@@ -62,7 +62,8 @@ func (c *call) begin() error {
 		c.ctx, c.cancel = context.WithTimeout(c.ctx, d)
 	}
 	if c.route != nil {
-		c.route.Context, c.ctx = c.ctx, c.route
+		c.route.Context = c.ctx
+		c.ctx = c.route
 	}
 	c.started = monotonicNow()
 	c.state.Deadline, _ = c.ctx.Deadline()

@@ -7,19 +7,17 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
 
-	"github.com/grpcretry/grpcretry/internal/latency"
 	"github.com/grpcretry/grpcretry/internal/memo"
 	"github.com/grpcretry/grpcretry/internal/target"
-	"github.com/grpcretry/grpcretry/internal/weakmap"
 )
 
-var connections weakmap.Map[grpc.ClientConn, connection]
+var connections weakMap[grpc.ClientConn, connection]
 
 // A connection is what all calls on one ClientConn share. It must not refer to
 // the ClientConn, or neither would ever be collected.
 type connection struct {
 	target.Target
-	latencies memo.Map[latency.Window]
+	latencies memo.Map[latencyWindow]
 	isReal    bool // false for the nil or zero ClientConn of a unit test, whose methods panic
 }
 

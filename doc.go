@@ -12,14 +12,14 @@
 //
 // A server that calls other services adds [UnaryServerInterceptor] and
 // [StreamServerInterceptor], so that retries do not multiply. A client of several
-// replicas adds package steer's balancer, so that they reach a healthy one.
+// replicas adds package steer's balancer, so that calls reach a healthy one.
 //
 // # What is retried
 //
-// Unavailable and ResourceExhausted get three attempts, with exponential
-// backoff or the delay that the server asks for. [Classify] has the taxonomy.
-// A budget ends retries when they stop helping ([WithBudget]), and calls wait out
-// a server's restart, behind a proxy too ([WithReconnectWait]).
+// A call that fails with Unavailable or ResourceExhausted gets three attempts, with
+// exponential backoff or the delay that the server asks for. [Classify] has the full
+// rules. A budget skips retries while they are not working ([WithBudget]). Calls wait for
+// a server that is restarting, behind a proxy too ([WithReconnectWait]).
 //
 // Unavailable can follow a call that ran, so a retried write may run twice. Use
 // [AtMostOnce] where it must not.

@@ -48,7 +48,8 @@ func (c *call) examine(f *failure, now time.Time) {
 	if f.examined {
 		return
 	}
-	f.examined, f.Started, f.Ended = true, c.started, now
+	f.examined = true
+	f.Started, f.Ended = c.started, now
 	if f.timedOut || f.resumable && isStreamCut(f.Attempt) {
 		f.class = Retryable
 	} else {

@@ -9,7 +9,6 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"github.com/grpcretry/grpcretry/internal/decision"
-	"github.com/grpcretry/grpcretry/internal/latency"
 	"github.com/grpcretry/grpcretry/internal/message"
 )
 
@@ -17,11 +16,12 @@ import (
 // no answer. Use it only for calls that are safe to run twice. The first success
 // or terminal error decides the call and cancels the rest.
 //
-// Hedges and retries share the attempt limit. A connection sends hedges for about
-// 10% of its hedged calls, and none while the method's retry budget is empty. A reply that
-// is not a google.golang.org/protobuf message is retried without hedging.
+// Hedges and retries share the attempt limit. A connection sends hedges for about 10% of
+// its hedged calls, and none while the budget is refusing the method's retries. A call
+// whose reply is not a google.golang.org/protobuf message is retried without hedging.
 //
-// Zero, the default, turns hedging off. It is one setting with [WithAdaptiveHedging].
+// Zero, the default, turns hedging off. It overrides an earlier [WithAdaptiveHedging],
+// and a later one overrides it.
 func WithHedging(delay time.Duration) Option {
 	return duration("WithHedging", delay, hedgeBy(hedging{delay: delay}))
 }
@@ -57,10 +57,10 @@ func (u *unaryCall) hedge(first unaryAttempt, reply any) (unaryAttempt, *failure
 		u.target.CountHedgedCall()
 	}
 	delay := u.policy.hedging.delay
-	var recent *latency.Window
+	var recent *latencyWindow
 	if q := u.policy.hedging.quantile; q > 0 {
-		recent = u.connection.latencies.Get(u.method, func() *latency.Window { return new(latency.Window) })
-		delay = recent.Quantile(q)
+		recent = u.connection.latencies.Get(u.method, func() *latencyWindow { return new(latencyWindow) })
+		delay = recent.quantile(q)
 	}
 
 	decider := outcome{attempt: first}
@@ -72,7 +72,7 @@ func (u *unaryCall) hedge(first unaryAttempt, reply any) (unaryAttempt, *failure
 	if recent != nil && decider.failure == nil {
 		// Timed from the first start, even if a hedge won: the winner's own time
 		// would hide every slow attempt and drag the quantile down.
-		recent.Add(time.Since(u.started))
+		recent.add(time.Since(u.started))
 	}
 	return decider.attempt, decider.failure
 }
@@ -117,7 +117,8 @@ func (u *unaryCall) race(first unaryAttempt, reply proto.Message, delay time.Dur
 		}
 		r.ended <- result
 		r.over.Wait()
-		u.call, result = r.call, r.decider
+		u.call = r.call
+		result = r.decider
 		if result.panicked != nil {
 			panic(result.panicked)
 		}
@@ -148,7 +149,8 @@ func (r *race) hedgeUntilDecided(ctx context.Context) {
 			if f == nil || r.running == 0 {
 				return
 			}
-			if r.examine(f, time.Now()); !f.Retryable {
+			r.examine(f, time.Now())
+			if !f.Retryable {
 				return
 			}
 			f.OthersRunning = true
@@ -186,7 +188,8 @@ func (r *race) startHedge(ctx context.Context) bool {
 		defer func() { r.ended <- result }()
 		result.panicked = errPanicked // stands if the goroutine exits, as in a failed test
 		defer catchPanic(func(value any) { result.panicked = value })
-		result.failure, result.panicked = r.try(ctx, result.attempt, number, result.reply), nil
+		result.failure = r.try(ctx, result.attempt, number, result.reply)
+		result.panicked = nil
 	}()
 	return true
 }

@@ -8,8 +8,6 @@ import (
 	"runtime"
 	"slices"
 	"time"
-
-	"github.com/grpcretry/grpcretry/internal/weakmap"
 )
 
 const (
@@ -56,7 +54,7 @@ type logSink struct {
 }
 
 // loggerLimits has a limit for each logger, which many connections may share.
-var loggerLimits weakmap.Map[slog.Logger, logLimit]
+var loggerLimits weakMap[slog.Logger, logLimit]
 
 func newLogLimit(*slog.Logger) *logLimit { return new(logLimit) }
 
@@ -70,7 +68,7 @@ func (p *policy) log(ctx context.Context, e Event) {
 			var due bool
 			suppressed, due = p.logLimit.pass(fmt.Sprintln(i, sink.site, subject), 0)
 			if due {
-				suppressed, due = loggerLimits.Get(sink.logger, newLogLimit).pass(subject, suppressed)
+				suppressed, due = loggerLimits.get(sink.logger, newLogLimit).pass(subject, suppressed)
 			}
 			if !due {
 				level = slog.LevelDebug

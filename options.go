@@ -25,16 +25,18 @@ func WithMaxAttempts(n int) Option {
 	return setting(func(p *policy) { p.MaxAttempts = n })
 }
 
-// Disable makes one attempt and returns its error untouched. Unlike
-// WithMaxAttempts(1), it does not wait for a restarting server. Timeouts still apply.
+// Disable makes one attempt and returns its error untouched. Unlike WithMaxAttempts(1),
+// it does not wait for a restarting server. Timeouts still apply.
 func Disable() Option { return setting(disable) }
 
 func disable(p *policy) { p.MaxAttempts = decision.Disabled }
 
-// WithRetryCodes replaces the retryable status codes, by default Unavailable and
-// ResourceExhausted. The rest of [Classify] stands, so size limits stay terminal.
-// A listed Canceled or DeadlineExceeded is retried only while the caller's
-// context and the connection live. It is one setting with [WithClassifier].
+// WithRetryCodes replaces the retryable status codes, which by default are Unavailable
+// and ResourceExhausted. The other rules of [Classify] still apply, so a message over a
+// size limit is not retried. If you list Canceled or DeadlineExceeded, they are retried
+// only until the caller's context ends or the connection is closed.
+//
+// It overrides an earlier [WithClassifier], and a later WithClassifier overrides it.
 func WithRetryCodes(c ...codes.Code) Option {
 	if slices.Contains(c, codes.OK) {
 		return invalid("WithRetryCodes(%v): want error codes, not OK", c)
@@ -75,11 +77,11 @@ func WithFirstResponseTimeout(d time.Duration) Option {
 }
 
 // WithReconnectWait sets how long calls wait for a server that has worked and is now
-// away, whether the connection is down or a proxy has no backend. The time counts
-// from the start of the outage, so a restart is ridden out and a long outage fails
-// fast. No call waits longer than d in all.
+// away, whether the connection is down or a proxy has no backend. The time counts from
+// the start of the outage, so calls ride out a restart, and stop waiting once it is
+// clear that the outage is a long one. No call waits longer than d in all.
 //
-// The default, 7 s, covers grpc's third redial. Zero turns the wait off.
+// The default is 7 s, which covers grpc's third redial. Zero turns the wait off.
 func WithReconnectWait(d time.Duration) Option {
 	return duration("WithReconnectWait", d, func(p *policy) { p.ReconnectWait = d })
 }
@@ -126,11 +128,12 @@ func WithoutBudget() Option {
 	return setting(func(p *policy) { p.NoBudget = true })
 }
 
-// AtMostOnce retries, when on, only attempts that provably never ran: those
-// that never left the client, or that the server's GOAWAY excluded. Any other
-// retryable failure ends the call with [ErrMaybeSent]. The call is never hedged or
-// resumed, and neither grpc's own retry nor an enclosing [Do] repeats it. Given to
-// Do itself, it means one attempt.
+// AtMostOnce(true) is for calls that must not run twice. An attempt is then retried only
+// if it provably never ran: it never left the client, or the server's GOAWAY excluded it.
+// Any other retryable failure ends the call with [ErrMaybeSent].
+//
+// Such a call is never hedged or resumed, and neither grpc's own retry nor an enclosing
+// [Do] repeats it. Given to Do itself, the option means one attempt.
 func AtMostOnce(on bool) Option {
 	return setting(func(p *policy) { p.AtMostOnce = on })
 }

@@ -27,14 +27,16 @@ const (
 // a bidirectional one on which the caller sent exactly one message. Other calls
 // ignore it.
 //
-// advance runs for each response before the caller gets it, and moves a private
-// copy of the opening request past that response. It must copy any slice or
-// message that it takes from got, which belongs to the caller.
+// advance runs for each response before the caller gets it. It should change req, a
+// private copy of the opening request, to ask for what comes after got. It must copy
+// any slice or message that it takes from got, which belongs to the caller.
 //
-// The attempt count and backoff start over when the request has moved since the
-// last reopening, or an attempt stayed open for 5 s. A stream that a proxy cuts is
-// resumed whatever code that gives it. Types that do not fit the stream fail it
-// with Internal, so set this per call or within [ForMethod].
+// The attempt count and the backoff start over whenever the stream has worked: its request
+// has changed since it was last opened, or it stayed open for 5 s. A stream that a proxy
+// cuts is resumed whatever code that gives it.
+//
+// A stream whose types are not Req and Resp fails with Internal, so set this option for
+// one call or within [ForMethod].
 func WithResume[Req, Resp any](advance func(req *Req, got *Resp) Progress) Option {
 	if advance == nil {
 		return invalid("WithResume(nil): want a function")
@@ -87,7 +89,8 @@ func (c *cursor) open(req any, codec *message.Codec) error {
 			return misuse("WithResume cannot copy the request, a %T: %v", req, err)
 		}
 	}
-	c.request, c.opened, c.moved = copies[0], copies[1], false
+	c.request, c.opened = copies[0], copies[1]
+	c.moved = false
 	return nil
 }
 

@@ -9,7 +9,6 @@ import (
 
 	"github.com/grpcretry/grpcretry/internal/memo"
 	"github.com/grpcretry/grpcretry/internal/target"
-	"github.com/grpcretry/grpcretry/internal/weakmap"
 )
 
 // Retrier is a set of options that can be changed and inspected while calls run,
@@ -19,7 +18,7 @@ type Retrier struct {
 	settings atomic.Pointer[settings] // nil for the defaults
 
 	doTarget  target.Target // what calls of Do share
-	usualConn weakmap.Shortcut[grpc.ClientConn, connection]
+	usualConn weakShortcut[grpc.ClientConn, connection]
 	noConn    connection // what calls with a nil ClientConn share
 
 	hosts memo.Map[host] // what requests through Transport share
@@ -96,5 +95,5 @@ func (r *Retrier) connectionOf(cc *grpc.ClientConn) *connection {
 	if cc == nil {
 		return &r.noConn
 	}
-	return r.usualConn.Get(&connections, cc, newConnection)
+	return r.usualConn.get(&connections, cc, newConnection)
 }

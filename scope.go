@@ -13,9 +13,10 @@ import (
 // Option is a setting for an interceptor or [Do]. It is also a [grpc.CallOption],
 // so every setting but [WithBudget] works for a single call.
 //
-// Settings merge one by one. In whatever order they are written, the narrower
-// scope wins: call (grpc.WithDefaultCallOptions too), method, service,
-// [ForIdempotent], interceptor. Within a scope the last wins.
+// Each setting is resolved by itself, and the narrowest scope that sets it wins, in
+// whatever order the options are written. From the narrowest, the scopes are: the call
+// (with grpc.WithDefaultCallOptions), a method, a service, [ForIdempotent], and the
+// interceptor. Within one scope, the last option wins.
 //
 // An invalid option fails each call that it applies to with code Internal,
 // before anything is sent. [Validate] finds it at start-up.
@@ -142,7 +143,8 @@ func (r *rule) appliesTo(method string) bool {
 func (r *rule) rank() int {
 	rank := 0
 	for _, narrower := range [...]bool{r.name != "" && !isService(r.name), r.name != "", r.idempotent, r.overriding} {
-		if rank *= 2; narrower {
+		rank *= 2
+		if narrower {
 			rank++
 		}
 	}
@@ -186,7 +188,8 @@ func (p *policy) with(rules []*rule) *policy {
 func (p *policy) apply(rules []*rule) *policy {
 	slices.SortStableFunc(rules, func(a, b *rule) int { return a.rank() - b.rank() })
 	for _, r := range rules {
-		if p.err = cmp.Or(p.err, r.err); r.err == nil {
+		p.err = cmp.Or(p.err, r.err)
+		if r.err == nil {
 			r.set(p)
 		}
 	}

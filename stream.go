@@ -26,10 +26,26 @@ import (
 //	          | gives up                             | ends                            ends |
 //	          +--------------------> done <----------+--------------------------------------+
 //
-// Whoever learns of a failure retries it while the others wait: the receiver, a
-// sender, Header, or grpc's callback if nobody else is there. mu guards the fields
-// below it, but is never held while blocking. The role fields say who is at work
-// outside it, and changed wakes those who wait for them.
+// Whoever learns of a failure retries it while the others wait. That may be the receiver,
+// a sender, Header, or grpc's callback if nobody else is there.
+//
+// These always hold:
+//
+//  1. mu guards the fields below it. It is released for anything that waits on the
+//     network or a timer, and for observers, classifiers and a resume function. Only a
+//     logger may run under it, to record that a long wait has ended.
+//  2. Work outside mu is done in a role: retrying, sending or reading. Each role has one
+//     holder at a time, and changed wakes those who wait for it.
+//  3. While retrying is set, its holder owns call, and nobody starts a send or a read.
+//  4. The next RPC opens only when the current one is cancelled and nobody is using it.
+//  5. Until the stream is committed, sends holds every message that the caller has sent.
+//     A new RPC gets them all, in order, before any other.
+//  6. An RPC that missed a message is never half-closed, so a cut upload cannot succeed.
+//  7. The stream is committed before the caller sees a response, headers or a failed
+//     send. After that only the cursor can open another RPC, so no response comes twice.
+//  8. directSend is set only when no RPC can follow, and directReceive when none can be
+//     resumed. Both are cleared when the stream is done.
+//  9. done is set once, and observers and OnFinish then hear of the end once.
 type stream struct {
 	call     call // belongs to whoever set retrying, while that is set
 	cc       *grpc.ClientConn
@@ -72,11 +88,11 @@ type stream struct {
 
 // rpcProgress is how far the stream has got with its current RPC.
 type rpcProgress struct {
-	halfClosed bool
-	credited   bool  // as a success
-	drained    bool  // it gives no more messages
-	finishErr  error // the failure given to its OnFinish, if that has yet to be handled
-	watched    bool  // for its context's end
+	halfClosed    bool
+	answerCounted bool  // by the budget
+	drained       bool  // it gives no more messages
+	finishErr     error // the failure given to its OnFinish, if that has yet to be handled
+	watched       bool  // for its context's end
 }
 
 func (r *Retrier) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
@@ -156,7 +172,8 @@ func (s *stream) Trailer() metadata.MD {
 
 // commitLocked gives up replaying what was sent, and frees it.
 func (s *stream) commitLocked() {
-	s.committed, s.sends = true, replay.Buffer{}
+	s.committed = true
+	s.sends = replay.Buffer{}
 	if s.expiry != nil {
 		s.expiry.Stop()
 		s.expiry = nil

@@ -16,7 +16,8 @@ func (s *stream) Context() context.Context {
 	defer s.mu.Unlock()
 	if s.ctx == nil {
 		s.ctx = &streamContext{stream: s}
-		if s.ctx.Context, s.ctx.cancel = context.WithCancel(s.call.ctx); s.done {
+		s.ctx.Context, s.ctx.cancel = context.WithCancel(s.call.ctx)
+		if s.done {
 			s.ctx.cancel()
 		}
 	}

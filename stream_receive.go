@@ -13,7 +13,8 @@ import (
 func (s *stream) RecvMsg(m any) (err error) {
 	var end error
 	if r := s.directReceive.Load(); r != nil {
-		if end = s.direct(r.stream.RecvMsg, m); end == nil {
+		end = s.direct(r.stream.RecvMsg, m)
+		if end == nil {
 			return nil
 		}
 		_, end = r.afterReceiving(end)
@@ -62,7 +63,8 @@ func (s *stream) receiveLocked(m any) error {
 		if got {
 			s.handOverLocked(m)
 		}
-		if s.concludeLocked(end); got {
+		s.concludeLocked(end)
+		if got {
 			return nil
 		}
 	}
@@ -90,12 +92,13 @@ func (s *stream) handOverLocked(m any) {
 		if c.request != nil {
 			s.unlocked(&s.reading, func() { progress = c.pass(m) })
 		}
-		c.progress, succeeded = progress, succeeded || c.moved
+		c.progress = progress
+		succeeded = succeeded || c.moved
 	} else if s.desc.ServerStreams && !s.done {
 		s.directReceive.Store(s.current)
 	}
 	if succeeded {
-		s.creditLocked()
+		s.countSuccessLocked()
 	}
 }
 
@@ -109,7 +112,7 @@ func (s *stream) concludeLocked(end error) {
 	case isEOF(end) && s.done:
 		s.err = nil // the server had finished before the context ended
 	case isEOF(end):
-		s.creditLocked()
+		s.countSuccessLocked()
 		s.finishLocked(nil)
 	case !s.done:
 		s.retryLocked(end)

@@ -13,9 +13,11 @@ import (
 // openLocked starts an RPC and replays sends on it.
 func (s *stream) openLocked(sends replay.Buffer) (err error) {
 	c, p := &s.call, s.call.policy
-	r, isRetry := &rpc{desc: s.desc, timeout: p.firstResponseTimeout}, s.current != nil
+	isRetry := s.current != nil
+	r := &rpc{desc: s.desc, timeout: p.firstResponseTimeout}
 	r.ctx, r.cancel = context.WithCancel(numbered(c.ctx, c.state.Attempts))
-	s.current, s.progress = r, rpcProgress{}
+	s.current = r
+	s.progress = rpcProgress{}
 
 	opts := c.opts.forAttempt(r.room[:0], p, &r.capture, outputs{peer: p.AtMostOnce}, func(err error) {
 		r.capture.finish(err)
@@ -37,7 +39,8 @@ func (s *stream) openLocked(sends replay.Buffer) (err error) {
 		return err
 	}
 
-	r.stream, s.opened = opened, r
+	r.stream = opened
+	s.opened = r
 	c.target.Reached()
 	if s.cursor != nil {
 		c.started = time.Now() // the time that it took to open is not time spent open
@@ -72,10 +75,10 @@ func (s *stream) replay(r *rpc, sends replay.Buffer) {
 	})
 }
 
-// creditLocked counts the current RPC as a success, once.
-func (s *stream) creditLocked() {
-	if c := &s.call; !s.progress.credited && !s.done && !s.retrying {
-		s.progress.credited = true
+// countSuccessLocked counts the current RPC as a success, once.
+func (s *stream) countSuccessLocked() {
+	if c := &s.call; !s.progress.answerCounted && !s.done && !s.retrying {
+		s.progress.answerCounted = true
 		c.target.Served(c.method, c.started)
 		c.succeeded()
 	}
@@ -91,7 +94,8 @@ func (s *stream) retryLocked(err error) {
 		if s.cursor != nil && s.committed {
 			var resumable bool
 			sends, resumable = s.cursor.reopen(&s.codec)
-			kind, f.Committed = EventResume, !resumable
+			kind = EventResume
+			f.Committed = !resumable
 		}
 		s.unlocked(&s.retrying, func() {
 			// After an interruption this may be grpc's callback, inside a direct RecvMsg,
@@ -129,7 +133,7 @@ func (s *stream) failureLocked(err error) *failure {
 	f := &failure{timedOut: errors.Is(r.aborted(), errNoFirstResponse), resumable: s.cursor != nil}
 	wasOpen := r.stream != nil && !f.timedOut && !neverReachedBackend(Attempt{Err: err})
 	if f.resumable && (s.cursor.moved || wasOpen && time.Since(c.started) >= workedAfter) {
-		s.creditLocked()
+		s.countSuccessLocked()
 		c.startOver()
 	}
 	f.Attempt = Attempt{Method: c.method, Number: c.state.Attempts, Err: err}
@@ -148,7 +152,8 @@ func (s *stream) finishLocked(err error) {
 		s.call.opts.publish(&r.capture)
 	}
 	s.forbidRetryLocked()
-	s.done, s.err = true, err
+	s.done = true
+	s.err = err
 	s.directSend.Store(nil)
 	s.directReceive.Store(nil)
 	r.cancel()

@@ -16,9 +16,9 @@ import (
 
 var errNoFirstResponse = interruptedBy(fmt.Errorf("grpcretry: first response timeout: %w", context.DeadlineExceeded), nil)
 
-// An rpc is one attempt of a stream, as a gRPC stream should behave. It holds every
-// workaround for grpc-go, and knows nothing of retries. As with grpc's own, one
-// goroutine may send while another receives.
+// An rpc is one attempt of a stream, and knows nothing of retries. It works around the
+// defects of grpc-go that show within a single RPC; docs/architecture.md lists them all.
+// As with grpc's own stream, one goroutine may send while another receives.
 type rpc struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -29,11 +29,11 @@ type rpc struct {
 	room    streamOptionRoom
 
 	abortErr atomic.Pointer[error]
-	broken   atomic.Bool // it takes no more messages
-	received atomic.Bool // it has given a response
-	finished atomic.Bool // by grpc, which until then may be writing the trailer
-	sending  atomic.Bool
-	awaiting atomic.Int32
+	broken   atomic.Bool  // it takes no more messages
+	received atomic.Bool  // it has given a response
+	finished atomic.Bool  // by grpc, which until then may be writing the trailer
+	sending  atomic.Bool  // a send is in progress, before the first response
+	awaiting atomic.Int32 // waits for the headers or the first response
 }
 
 // abort cancels the RPC, and makes err its failure unless it has one.
@@ -140,7 +140,8 @@ func (r *rpc) receive(m any) (got bool, end error) {
 	var err error
 	r.awaitFirst(func() {
 		// Asked again after what may be a false EOF, grpc-go tells the truth.
-		if err = r.stream.RecvMsg(m); err != nil && isFalseEOF(err) {
+		err = r.stream.RecvMsg(m)
+		if err != nil && isFalseEOF(err) {
 			err = r.stream.RecvMsg(m)
 		}
 	})

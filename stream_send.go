@@ -13,7 +13,8 @@ const replayExpiry = time.Minute
 // SendMsg returns once m is on a live RPC, or the stream has ended.
 func (s *stream) SendMsg(m any) (err error) {
 	if r := s.directSend.Load(); r != nil {
-		if err = s.direct(r.send, m); err == nil {
+		err = s.direct(r.send, m)
+		if err == nil {
 			return nil
 		}
 	}
@@ -118,7 +119,8 @@ func (s *stream) keepLocked(m any) error {
 // CloseSend never waits for a retry: the replay ends with the half-close.
 func (s *stream) CloseSend() (err error) {
 	s.runThenRetry(func() {
-		if s.halfClosed = true; !s.retrying && !s.sending {
+		s.halfClosed = true
+		if !s.retrying && !s.sending {
 			err = s.halfCloseLocked(s.current)
 		}
 	})

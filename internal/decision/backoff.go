@@ -35,7 +35,8 @@ func (b Backoff) stretch(asked, left time.Duration) time.Duration {
 
 // spread returns a random part of width, and less than half of the time left.
 func spread(width, left time.Duration) time.Duration {
-	if width = min(width, left/2); width <= 0 {
+	width = min(width, left/2)
+	if width <= 0 {
 		return 0
 	}
 	return rand.N(width)

@@ -30,7 +30,7 @@ func cellsThatFallShort(t *testing.T, cells []grid.Cell, player grid.Player, con
 				if err := cell.Check(cell.Play(t, player), cell.Baseline(t, controls)); err != nil {
 					mu.Lock()
 					defer mu.Unlock()
-					short = append(short, cell.String()+": "+strings.ReplaceAll(err.Error(), "\n", "; "))
+					short = append(short, cell.String()+": "+err.Error())
 				}
 			})
 		}

@@ -10,14 +10,14 @@ import (
 	"github.com/grpcretry/grpcretry/bench/internal/markdown"
 )
 
-// A comparison picks one figure out of the tables, for the headline or the chart.
+// A comparison picks one figure out of the tables, for the headline.
 type comparison struct {
 	trial  trial
 	figure figure
 	ours   setup // fixed, where each peer gets its best
 }
 
-// A contender is one name in the headline or the chart.
+// A contender is one name in the headline.
 type contender struct {
 	label string
 	// prefix begins the names of the set-ups that it may choose from. It is empty for grpcretry.

@@ -1,7 +1,6 @@
 package outages
 
 import (
-	"encoding/xml"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -84,24 +83,11 @@ func TestPeersGetTheirBestSetUpAndWeDoNot(t *testing.T) {
 	assert.Contains(t, text, "| 30% of attempts fail: calls failed | 200 | 0.02% | 2.8% (plain) |\n")
 	assert.Contains(t, text, "| 1 | 0% | 100% (any) |\n")
 
-	svg, err := chart{contenders, []panel{{"a < b", "detail", chain}}, "footer"}.svg(all)
-	require.NoError(t, err)
-	var drawn struct {
-		Texts []string `xml:"g>text"`
-		Bars  []struct {
-			Width float64 `xml:"width,attr"`
-		} `xml:"g>g>rect"`
-	}
-	require.NoError(t, xml.Unmarshal(svg, &drawn))
-	assert.Equal(t, []string{"a < b", "detail"}, drawn.Texts)
-	require.Len(t, drawn.Bars, 2)
-	assert.InDelta(t, 0.5, drawn.Bars[0].Width/drawn.Bars[1].Width, 0.01)
-
 	_, err = chain.best(all, middlewareContender)
 	assert.ErrorContains(t, err, "no table has calls failed for go-grpc-middleware")
 }
 
-func TestTheTablesHoldAllThatTheHeadlineAndChartShow(t *testing.T) {
+func TestTheTablesHoldAllThatTheHeadlineShows(t *testing.T) {
 	all := results{}
 	for _, table := range tables {
 		for _, s := range table.setups {
@@ -115,7 +101,5 @@ func TestTheTablesHoldAllThatTheHeadlineAndChartShow(t *testing.T) {
 		}
 	}
 	_, err := summary.markdown(all)
-	assert.NoError(t, err)
-	_, err = picture.svg(all)
 	assert.NoError(t, err)
 }

@@ -11,14 +11,11 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-var (
-	tablePath = flag.String("table", "", "write the Markdown tables to this file")
-	chartPath = flag.String("chart", "", "write the SVG chart to this file")
-)
+var tablePath = flag.String("table", "", "write the Markdown tables to this file")
 
 func TestReport(t *testing.T) {
-	if *tablePath == "" || *chartPath == "" {
-		t.Skip("needs -table and -chart, which bench/run passes")
+	if *tablePath == "" {
+		t.Skip("needs -table, which bench/run passes")
 	}
 	defer debug.SetGCPercent(debug.SetGCPercent(300)) // time is virtual, so this changes no figure
 	all := play(t, tables...)
@@ -29,10 +26,6 @@ func TestReport(t *testing.T) {
 		report += table.markdown(all)
 	}
 	require.NoError(t, os.WriteFile(*tablePath, []byte(report), 0o644))
-
-	svg, err := picture.svg(all)
-	require.NoError(t, err)
-	require.NoError(t, os.WriteFile(*chartPath, svg, 0o644))
 }
 
 // play runs every cell of the tables. Each has its own clock, so they can share the processors.

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"time"
 
+	"google.golang.org/grpc/codes"
+
 	"github.com/grpcretry/grpcretry"
 	"github.com/grpcretry/grpcretry/bench/internal/client"
 	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
@@ -37,6 +39,7 @@ var tables = []table{
 			columnOf(steady(scenario.FlakyAt(0.7)), failed, extraLoad),
 			columnOf(steady(scenario.Outage), extraLoad),
 			columnOf(steady(scenario.Overload), failed),
+			columnOf(steady(scenario.OverloadBy(1.3, codes.ResourceExhausted)), failed),
 			columnOf(steady(scenario.Neighbour), failed),
 			columnOf(quota, failed),
 			columnOf(steady(scenario.Pushback), failed),
@@ -51,6 +54,7 @@ var tables = []table{
 			columnOf(flakyFleet, failed),
 			columnOf(downFleet, extraLoad, fromTenSeconds(extraLoad)),
 			columnOf(overloadedFleet, failed),
+			columnOf(fleet(scenario.ShedByProxy(2), 200), failed),
 			columnOf(fleet(scenario.Flaky, 1000), failed),
 			columnOf(downQuietFleet, extraLoad, fromTenSeconds(extraLoad)),
 			columnOf(fleet(scenario.Overload, 1000), failed),
@@ -70,8 +74,7 @@ var tables = []table{
 		heading: "Proxy",
 		legend: "An HTTP/2 proxy answers 502 while its backend is away, so the connection stays up and WaitForReady does nothing. " +
 			"Calls are counted until 2 s after its return. " +
-			"A backoff chosen to outlast the gap rides it out in any library, but slows every other retry too. " +
-			"grpcretry keeps a call's last attempt until another call succeeds, so a lone call waits long.",
+			"A backoff chosen to outlast the gap rides it out in any library, but slows every other retry too.",
 		setups: usualSetups(setup{Client: patient}),
 		columns: []column{
 			columnOf(backendAway, failed),
@@ -172,22 +175,4 @@ var summary = headline{
 		{oneHangs, failed, oursSteered},
 		{pinnedHung, failed, oursSteered},
 	},
-}
-
-// Here grpc-go keeps one throttle in all panels, as a user's would.
-var picture = chart{
-	contenders: []contender{
-		oursContender, middlewareContender, failsafeContender,
-		{label: "grpc-go, 1,000-token throttle", prefix: tuned.Name},
-		{label: "grpc-go, 10-token throttle", prefix: throttled.Name},
-	},
-	panels: []panel{
-		{"Flaky server, 200 clients", "Calls failed", comparison{flakyFleet, failed, oursAlone}},
-		{"Server down, 200 clients", "Extra load from retries", comparison{downFleet, extraLoad, oursAlone}},
-		{"Burst in a 140 ms blip", "Calls failed, of 300", comparison{burst, failed, oursAlone}},
-		{"3 s restart behind a proxy", "Calls failed", comparison{backendAway, failed, oursAlone}},
-		{"Three hops, the last down", "Extra load, at a call a second", comparison{quietChain, extraLoad, oursOnServers}},
-		{"Pinned to a hung replica", "Calls failed, with one address", comparison{pinnedHung, failed, oursSteered}},
-	},
-	footer: "Shorter is better. All make 3 attempts on the same backoff. grpcretry adds its server interceptor in the chain, and steer for replicas.",
 }

@@ -3,6 +3,7 @@ package grid
 import (
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/grpcretry/grpcretry/internal/testrig/scenario"
@@ -22,10 +23,10 @@ func (c Cell) mustRideOutGap() bool {
 
 // Check returns the rules that a client's result breaks, or nil if the cell holds.
 func (c Cell) Check(got scenario.Result, base Baseline) error {
-	var broken []error
+	var broken []string
 	atMost := func(what string, value, limit float64) {
 		if value > limit {
-			broken = append(broken, fmt.Errorf("%s: %.4g, over %.4g", what, value, limit))
+			broken = append(broken, fmt.Sprintf("%s: %.4g, over %.4g", what, value, limit))
 		}
 	}
 	_, lost := got.Failed()
@@ -55,7 +56,10 @@ func (c Cell) Check(got scenario.Result, base Baseline) error {
 	if c.mustRideOutGap() {
 		atMost("share of calls lost to a proxy's gap", lost, 0.001)
 	}
-	return errors.Join(broken...)
+	if broken != nil {
+		return errors.New(strings.Join(broken, "; "))
+	}
+	return nil
 }
 
 // loadAllowed is the extra load that a lasting outage may bring. Each client, and each

@@ -133,8 +133,15 @@ func TestWhatEndsAProxysOutage(t *testing.T) {
 			defer func() { times.add(r.elapsed()) }()
 			return r.call()
 		}))
-		assertBetween(t, slices.Min(times.all()), 2400*ms, 2700*ms)
+		assertBetween(t, slices.Min(times.all()), 1300*ms, 1450*ms)
 		r.saw(3)
+	})
+	runInSynctest(t, "but calls go on waiting if it was only a slow refusal", func(t *testing.T) {
+		refusals := slices.Repeat([]step{noBackend}, 6)
+		r := newRig(t, steps(slices.Concat([]step{{}}, refusals, []step{after(time.Second, noBackend), noBackend})...), noJitter)
+		require.NoError(t, r.call())
+		assert.Zero(t, burst(2, func() error { return r.call() }))
+		r.saw(1 + 8 + 2)
 	})
 }
 

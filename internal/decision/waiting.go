@@ -27,8 +27,9 @@ type Outage struct {
 	Over    bool
 	Waiting int // calls
 
-	lastLook time.Time
-	looking  bool // no attempt has failed since the latest look began
+	lastLook    time.Time
+	looking     bool          // no attempt has failed since the latest look began
+	refusalTime time.Duration // how long the proxy last took to say that it has no backend
 
 	// A 503 can also mean an overload or one bad request, which no wait would cure.
 	// An outage is doubted if it begins while there are signs of those.
@@ -63,6 +64,7 @@ func (q *question) noteOutage() {
 			c.firstOutage = o
 		}
 		o.looking = false
+		o.refusalTime = f.Ended.Sub(f.Started)
 	case !f.OthersRunning:
 		c.waited += f.Ended.Sub(f.Started) // a dial that hung
 	}
@@ -105,27 +107,27 @@ func (q *question) awaitServer(attempt Action, cause Cause) (Verdict, bool) {
 	if left <= 0 && q.failure.heldBy != cause {
 		return Verdict{}, false
 	}
-	untilLook := max(q.untilNextLook(), q.askedWait())
-	// A proxy with no backend says so at once. So a look that is still running has
-	// found one, though a slow call or a quiet stream has yet to be answered.
-	if o.looking && untilLook <= 0 {
-		o.Over = true
+	due := max(q.untilNextLook(), q.askedWait())
+	// A proxy with no backend says so at once. So a look that takes much longer has found
+	// one, though a slow call or a quiet stream has yet to be answered.
+	if o.looking {
+		due = max(max(minLookPause, 3*o.refusalTime)-q.now.Sub(o.lastLook), q.askedWait())
 	}
 
 	switch {
-	case o.Over:
+	case o.Over || o.looking && due <= 0:
 		return Verdict{Action: attempt, Wait: max(q.releaseDelay(), q.askedWait()), Cause: cause}, true
 	case left <= 0 && (o.looking || o.Kind != NoBackend): // the server may be back, or a try costs it nothing
 		return Verdict{Action: attempt, Wait: q.askedWait(), Cause: cause}, true
 	case left <= 0:
 		o.RanOut = q.now
 		return Verdict{}, false
-	case untilLook <= 0:
+	case due <= 0:
 		o.lastLook = q.now
 		o.looking = o.Kind == NoBackend
 		return Verdict{Action: attempt, Cause: cause}, true
 	}
-	return Verdict{Action: Hold, Wait: min(untilLook, left), Cause: cause}, true
+	return Verdict{Action: Hold, Wait: min(due, left), Cause: cause}, true
 }
 
 // untilNextLook returns how soon a waiting call should try the server. Behind a proxy

@@ -105,11 +105,7 @@ func (t *Target) Decide(name string, p *decision.Policy, c decision.Call, f *dec
 		o.state.Over, o.state.Waiting = !o.lasts(), int(o.waiting.Load())
 		view.Outage = &o.state
 	}
-	v, c := decision.Decide(p, c, f, view, now)
-	if o.lasts() && o.state.Over {
-		o.end()
-	}
-	return v, c
+	return decision.Decide(p, c, f, view, now)
 }
 
 // CountHedgedCall earns the hedge allowance its share of a call.

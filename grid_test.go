@@ -18,11 +18,11 @@ func playerOf(call shape, opts ...grpcretry.Option) grid.Player {
 	return grid.GRPC(call, func() []grpc.DialOption { return interceptors(opts...) })
 }
 
-// cellsThatFallShort plays the cells, and logs the rules that they break.
+// cellsThatFallShort plays the cells, and returns the names of those that break a rule.
 func cellsThatFallShort(t *testing.T, cells []grid.Cell, player grid.Player, controls grid.Controls) (short []string) {
 	t.Helper()
-	assert.NotEmpty(t, cells)
 	var mu sync.Mutex
+	var broken []string
 	t.Run("play", func(t *testing.T) {
 		for _, cell := range cells {
 			t.Run(cell.String(), func(t *testing.T) {
@@ -30,13 +30,14 @@ func cellsThatFallShort(t *testing.T, cells []grid.Cell, player grid.Player, con
 				if err := cell.Check(cell.Play(t, player), cell.Baseline(t, controls)); err != nil {
 					mu.Lock()
 					defer mu.Unlock()
-					short = append(short, cell.String()+": "+err.Error())
+					short = append(short, cell.String())
+					broken = append(broken, cell.String()+": "+err.Error())
 				}
 			})
 		}
 	})
-	slices.Sort(short)
-	t.Logf("%d of %d cells hold\n%s", len(cells)-len(short), len(cells), strings.Join(short, "\n"))
+	slices.Sort(broken)
+	t.Logf("%d of %d cells hold\n%s", len(cells)-len(short), len(cells), strings.Join(broken, "\n"))
 	return short
 }
 
@@ -50,11 +51,27 @@ func cellsOf(t *testing.T, traffic, faults []string) []grid.Cell {
 	return cells
 }
 
+// In each of these an overload costs more calls than the rules allow, though fewer
+// than with plain retries. The last three are within a point of holding.
+var knownShortfalls = []string{
+	"1,000 clients; Overload: 1.2×",
+	"1,000 clients; Bare 503: 2× overload",
+	"200 clients; Overload: 1.2×",
+	"short deadline; Overload: 1.2×",
+	"bursts; Bare 503: 2× overload",
+}
+
 func TestTheGrid(t *testing.T) {
 	skipUnlessSlowRun(t)
 	cells := grid.Cells()
 	short := cellsThatFallShort(t, cells, playerOf(scenario.Unary), grid.GRPCControls(scenario.Unary))
 	assert.LessOrEqual(t, float64(len(short)), 0.02*float64(len(cells)))
+
+	// Jitter is random, so a cell near its limit can miss once. It must not do so again.
+	suspects := slices.DeleteFunc(cells, func(c grid.Cell) bool {
+		return !slices.Contains(short, c.String()) || slices.Contains(knownShortfalls, c.String())
+	})
+	assert.Empty(t, cellsThatFallShort(t, suspects, playerOf(scenario.Unary), grid.GRPCControls(scenario.Unary)))
 }
 
 func TestASampleOfTheGrid(t *testing.T) {

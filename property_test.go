@@ -23,8 +23,9 @@ import (
 
 var seeds = flag.Int("seeds", 300, "how many seeds the property test tries for each kind of call")
 
-// callGoroutine matches any frame of the package, and grpc's watcher of an open stream.
-var callGoroutine = regexp.MustCompile(`grpcretry\.|grpc\.newClientStream`)
+// callGoroutine matches a goroutine in a bubble that has a frame of the package, or is
+// grpc's watcher of an open stream. The garbage collector's cleanups run outside bubbles.
+var callGoroutine = regexp.MustCompile(`synctest bubble.*\n(.+\n)*.*(grpcretry\.|grpc\.newClientStream)`)
 
 // A trial is one random call against one random server.
 type trial struct {

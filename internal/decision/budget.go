@@ -17,7 +17,8 @@ const (
 	unretriedPenalty = 0.5 // for a call that fails without a retry
 	maxPenalty       = countedAfter - 1
 
-	idleTime = 5 * time.Second
+	idleTime    = 5 * time.Second // with no attempt ending
+	silenceTime = time.Second     // with no answer
 
 	// FirstCalls of a connection are not refused, if they come within FirstCallsTime.
 	FirstCalls, FirstCallsTime = 10, 5 * time.Second
@@ -69,7 +70,8 @@ func (t Terms) batchTime() time.Duration {
 // never get its retries back. The score also falls by 1 every 20 seconds.
 //
 // A call may retry while the score is under 3.5, counting 0.6 off for each answer
-// since the last failed attempt, so that retries return as soon as the server does.
+// since the last failed attempt, so that retries return as soon as the server does. A
+// slow failure from before the server's return is old news, and does not end that run.
 // One call may also retry when no attempt has ended for 5 s, or calls that are all
 // waiting would never learn anything.
 //
@@ -82,6 +84,8 @@ type Budget struct {
 	answers          int64 // the count at the latest update
 	answersAtFailure int64 // the count when an attempt last failed
 	lastAttempt      time.Time
+	lastAnswer       time.Time
+	silenceEnded     time.Time // when answers last came again after none
 
 	batch batch
 }
@@ -111,10 +115,13 @@ func (b *Budget) update(t Terms, answers int64, now time.Time) {
 		now = b.updated
 	}
 	fresh, elapsed := float64(answers-b.answers), now.Sub(b.updated)
-	b.answers, b.updated = answers, now
 	if fresh > 0 {
-		b.lastAttempt = now
+		if now.Sub(b.lastAnswer) > silenceTime {
+			b.silenceEnded = b.updated
+		}
+		b.lastAnswer, b.lastAttempt = now, now
 	}
+	b.answers, b.updated = answers, now
 
 	sinceBatch, afterBatch := now.Sub(b.batch.end), 0.0
 	if sinceBatch > 0 {
@@ -133,8 +140,12 @@ func (b *Budget) add(t Terms, change float64) {
 	b.score = min(max(0, b.score+change), t.limit()+headroom)
 }
 
-func (b *Budget) noteFailedAttempt() {
-	b.answersAtFailure, b.lastAttempt = b.answers, b.updated
+func (b *Budget) noteFailedAttempt(started time.Time) {
+	b.lastAttempt = b.updated
+	isOldNews := started.Before(b.silenceEnded) && b.updated.Sub(started) > batchTime
+	if !isOldNews {
+		b.answersAtFailure = b.answers
+	}
 }
 
 func (b *Budget) countFailedCall(retries int) {

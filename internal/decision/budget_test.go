@@ -28,7 +28,7 @@ func (l *timeline) answer(calls int64) *timeline {
 func (l *timeline) fail(calls, retries int) *timeline {
 	l.wait(0)
 	for range calls {
-		l.noteFailedAttempt()
+		l.noteFailedAttempt(l.now)
 		l.countFailedCall(retries)
 	}
 	return l
@@ -48,21 +48,22 @@ func TestTheScore(t *testing.T) {
 		score    float64
 		refusing bool
 	}{
-		"a call with two retries":   {func(l *timeline) { l.fail(1, 2) }, 2, false},
-		"with nine":                 {func(l *timeline) { l.fail(1, 9) }, 2, false},
-		"with one":                  {func(l *timeline) { l.fail(1, 1) }, 1, false},
-		"with none":                 {func(l *timeline) { l.fail(1, 0) }, 0.5, false},
-		"two apart":                 {func(l *timeline) { l.fail(1, 2).wait(sec).fail(1, 2) }, 4, true},
-		"a thousand together":       {func(l *timeline) { l.fail(1000, 2) }, 2, false},
-		"among as many answers":     {func(l *timeline) { l.fail(1000, 2).answer(1000).wait(0) }, 0.75, false},
-		"one among three answers":   {func(l *timeline) { l.fail(1, 2).answer(3).wait(0) }, 0.5, false},
-		"no higher than 6":          {func(l *timeline) { l.fill() }, 6, true},
-		"no lower than 0":           {func(l *timeline) { l.answer(100).wait(time.Minute).fail(1, 2) }, 2, false},
-		"20 s take 1 off":           {func(l *timeline) { l.fill().wait(20 * sec) }, 5, true},
-		"two answers are too few":   {func(l *timeline) { l.fill().wait(ms).answer(2).wait(sec) }, 5, true},
-		"three in a row are enough": {func(l *timeline) { l.fill().answer(3).wait(sec) }, 4.5, false},
-		"until an attempt fails":    {func(l *timeline) { l.fill().answer(3).wait(sec).noteFailedAttempt() }, 4.5, true},
-		"a second of many answers":  {func(l *timeline) { l.fill().answer(1000).wait(sec) }, 3.5, false},
+		"a call with two retries":      {func(l *timeline) { l.fail(1, 2) }, 2, false},
+		"with nine":                    {func(l *timeline) { l.fail(1, 9) }, 2, false},
+		"with one":                     {func(l *timeline) { l.fail(1, 1) }, 1, false},
+		"with none":                    {func(l *timeline) { l.fail(1, 0) }, 0.5, false},
+		"two apart":                    {func(l *timeline) { l.fail(1, 2).wait(sec).fail(1, 2) }, 4, true},
+		"a thousand together":          {func(l *timeline) { l.fail(1000, 2) }, 2, false},
+		"among as many answers":        {func(l *timeline) { l.fail(1000, 2).answer(1000).wait(0) }, 0.75, false},
+		"one among three answers":      {func(l *timeline) { l.fail(1, 2).answer(3).wait(0) }, 0.5, false},
+		"no higher than 6":             {func(l *timeline) { l.fill() }, 6, true},
+		"no lower than 0":              {func(l *timeline) { l.answer(100).wait(time.Minute).fail(1, 2) }, 2, false},
+		"20 s take 1 off":              {func(l *timeline) { l.fill().wait(20 * sec) }, 5, true},
+		"two answers are too few":      {func(l *timeline) { l.fill().wait(ms).answer(2).wait(sec) }, 5, true},
+		"three in a row are enough":    {func(l *timeline) { l.fill().answer(3).wait(sec) }, 4.5, false},
+		"until an attempt fails":       {func(l *timeline) { l.fill().answer(3).wait(sec).noteFailedAttempt(l.now) }, 4.5, true},
+		"but not one from before them": {func(l *timeline) { l.fill().answer(3).wait(sec).noteFailedAttempt(t0) }, 4.5, false},
+		"a second of many answers":     {func(l *timeline) { l.fill().answer(1000).wait(sec) }, 3.5, false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			l := (&timeline{now: t0}).wait(0)

@@ -52,7 +52,7 @@ func (q *question) noteFailure() {
 	}
 	c.Failing = true
 	if q.budget != nil {
-		q.budget.noteFailedAttempt()
+		q.budget.noteFailedAttempt(f.Started)
 	}
 	switch until := f.Ended.Add(f.Pushback.Delay); {
 	case f.Pushback.Kind == DoNotRetry:

@@ -145,8 +145,8 @@ func TestAFleetSurvivesOutages(t *testing.T) {
 	check(t, scenario.Flaky.Fleet(200), 200, failedAtMost(0.04), extraLoad(0.3, 0.45))
 	check(t, scenario.Outage.Fleet(200), 200, extraLoad(0.05, 0.1))
 	check(t, scenario.Outage.Fleet(1000), 200, extraLoad(0.05, 0.45))
-	check(t, scenario.Overload.Fleet(200), 200, failedAtMost(0.715), extraLoad(0.05, 0.4))
-	check(t, scenario.ShedByProxy(2).Fleet(200), 200, failedAtMost(0.75), extraLoad(0.05, 0.4))
+	check(t, scenario.Overload.Fleet(200), 200, failedAtMost(0.715), extraLoad(0.05, 0.4))       // 71%, to the nearest point
+	check(t, scenario.ShedByProxy(2).Fleet(200), 200, failedAtMost(0.745), extraLoad(0.05, 0.4)) // 73% or 74%, from run to run
 	for _, clients := range []int{20, 200} {
 		check(t, scenario.BackendAway(3*time.Second).Fleet(clients), 200, failedAtMost(0), extraLoad(0.55, 2.5))
 		check(t, scenario.Restart.Fleet(clients), 200, failedAtMost(0), extraLoad(0, 0.001), peakLoad(5))

@@ -18,9 +18,17 @@ type outcome struct {
 	took time.Duration
 }
 
-// callThroughOutage makes 200 calls a second, whatever becomes of earlier ones.
-// After 200 it runs outage, and it ends 200 calls after that returns.
+// callThroughOutage is callThrough for an outage that many attempts must meet.
 func callThroughOutage(t *testing.T, c *client, call func(ctx context.Context, number int64) error, outage func()) []outcome {
+	t.Helper()
+	outcomes := callThrough(t, c, call, outage)
+	require.Greater(t, len(c.failed()), 100, "attempts that met the outage")
+	return outcomes
+}
+
+// callThrough makes 200 calls a second, whatever becomes of earlier ones.
+// After 200 it runs outage, and it ends 200 calls after that returns.
+func callThrough(t *testing.T, c *client, call func(ctx context.Context, number int64) error, outage func()) []outcome {
 	t.Helper()
 	ctx, began := bounded(t), time.Now()
 	outcomes := make([]outcome, patience/callInterval)
@@ -58,7 +66,6 @@ func callThroughOutage(t *testing.T, c *client, call func(ctx context.Context, n
 	}
 	t.Logf("down %v: %d calls, %d attempts, %d failed calls, slowest %v", down.Round(time.Millisecond),
 		len(outcomes), c.attempts(), len(errorsOf(outcomes)), slowest.Round(time.Millisecond))
-	require.Greater(t, len(c.failed()), 100, "attempts that met the outage")
 	return outcomes
 }
 

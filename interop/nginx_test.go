@@ -10,7 +10,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
 	"github.com/grpcretry/grpcretry"
@@ -40,17 +39,18 @@ func TestNginxBackendDownThenBack(t *testing.T) {
 		_, err := call(bounded(t), c, req)
 		require.NoError(t, err)
 
-		// The call keeps its last attempt for the end of the window.
+		// The call looks for the backend until its window ends.
 		backend.kill()
 		killed := time.Now()
 		_, err = call(bounded(t), c, req, grpcretry.WithReconnectWait(2*time.Second))
 		assert.Greater(t, time.Since(killed), time.Second)
 		assert.ErrorIs(t, err, grpcretry.ErrMaxAttempts)
-		assert.Equal(t, 1+3, c.attempts())
+		looked := c.attempts()
+		assert.InDelta(t, 1+3+3, looked, 2, "three attempts, and a look each time the outage doubles in age")
 
 		resp, err := call(bounded(t), c, req, onFirstWait(grpcretry.CauseBackoff, backend.start))
 		require.NoError(t, err)
-		assert.Equal(t, 1+3+2, c.attempts())
+		assert.Equal(t, looked+2, c.attempts())
 		assert.EqualValues(t, 1, resp.GetAttempt(), "attempts at the new backend")
 		assertRefusals(t, c.failed(), http.StatusBadGateway)
 	})
@@ -63,14 +63,9 @@ func TestNginxLimitReq(t *testing.T) {
 				_, c := behindNginx(t, fmt.Sprintf("limit_req zone=tenPerSecond; limit_req_status %d;", httpStatus))
 
 				// Each call comes too soon after the last, and two backoffs outlast the limit.
-				// A 503 also means that a proxy has no backend, which a lone call would wait for.
 				const calls = 10
-				var opts []grpc.CallOption
-				if httpStatus == http.StatusServiceUnavailable {
-					opts = append(opts, grpcretry.WithReconnectWait(0))
-				}
 				for _, n := range oneTo(calls) {
-					resp, err := call(bounded(t), c, &testpb.Request{Last: 1}, opts...)
+					resp, err := call(bounded(t), c, &testpb.Request{Last: 1})
 					require.NoError(t, err)
 					assert.Equal(t, n, resp.GetAttempt(), "attempts at the backend")
 				}

@@ -36,6 +36,7 @@ http {
 	scgi_temp_path temp;
 	uwsgi_temp_path temp;
 	limit_req_zone $binary_remote_addr zone=tenPerSecond:32k rate=10r/s;
+	%s
 	server {
 		listen %s http2;
 		location / {
@@ -49,8 +50,13 @@ http {
 // startNginx returns its address, as the other proxies' functions do.
 func startNginx(t *testing.T, backend, directives string) string {
 	t.Helper()
+	return startNginxWith(t, "", backend, directives)
+}
+
+func startNginxWith(t *testing.T, upstreams, backend, directives string) string {
+	t.Helper()
 	nginx, addr := findProgram(t, "nginx", "nginx"), freeAddrs(t, 1)[0]
-	config := writeConfig(t, "nginx.conf", nginxConfig, addr, backend, directives)
+	config := writeConfig(t, "nginx.conf", nginxConfig, upstreams, addr, backend, directives)
 	startProcess(t, addr, nginx, "-p", filepath.Dir(config), "-c", config, "-e", "stderr")
 	return addr
 }

@@ -1,5 +1,7 @@
 package grpcretry_test
 
+// These tests have another interceptor below the retries, which runs once per attempt.
+
 import (
 	"context"
 	"fmt"

@@ -80,7 +80,7 @@ func (q *question) answer() Verdict {
 		return stop(ErrDisabled)
 	case f.Committed:
 		return stop(ErrCommitted)
-	case (p.AtMostOnce || f.Unrepeatable) && !f.Unsent:
+	case f.IsUnsafeToRepeat(p):
 		return stop(ErrMaybeSent)
 	}
 	if v, ok := q.awaitConnection(); ok {

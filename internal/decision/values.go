@@ -87,6 +87,11 @@ type Failure struct {
 	retrySkipped bool  // by the budget
 }
 
+// IsUnsafeToRepeat reports whether the attempt may have run, and must not run twice.
+func (f *Failure) IsUnsafeToRepeat(p *Policy) bool {
+	return (p.AtMostOnce || f.Unrepeatable) && !f.Unsent
+}
+
 // Pushback is what the server said about retrying.
 type Pushback struct {
 	Kind           PushbackKind

@@ -11,8 +11,9 @@ import (
 	"github.com/grpcretry/grpcretry/internal/decision"
 )
 
-// WithBackoff makes the wait before retry n min(initial × multiplier^(n-1), max),
-// before jitter. The defaults are 100 ms and 5 s. An initial of zero retries at once.
+// WithBackoff sets how long a call waits between attempts. It waits initial before the
+// first retry, and each later wait grows by [WithMultiplier], up to max. [WithJitter] then
+// varies each wait. The defaults are 100 ms and 5 s. An initial of zero retries at once.
 func WithBackoff(initial, max time.Duration) Option { //nolint:revive // The builtin is not needed here.
 	if initial < 0 || max < initial {
 		return invalid("WithBackoff(%v, %v): want 0 <= initial <= max", initial, max)
@@ -20,8 +21,8 @@ func WithBackoff(initial, max time.Duration) Option { //nolint:revive // The bui
 	return setting(func(p *policy) { p.Backoff.Initial, p.Backoff.Max = initial, max })
 }
 
-// WithMultiplier sets how much the backoff grows with each retry. The default
-// is 2 and the least is 1.
+// WithMultiplier makes each wait between attempts f times as long as the one before.
+// The default is 2. The least is 1, which keeps the wait constant.
 func WithMultiplier(f float64) Option {
 	if !within(f, 1, math.MaxFloat64) {
 		return invalid("WithMultiplier(%v): want a finite number, at least 1", f)
@@ -29,8 +30,10 @@ func WithMultiplier(f float64) Option {
 	return setting(func(p *policy) { p.Backoff.Multiplier = f })
 }
 
-// WithJitter varies each backoff by ± the fraction f, from 0 to 1. The default
-// is 0.2. A delay that the server asks for only ever grows, by at most f and 20%.
+// WithJitter makes each wait between attempts longer or shorter at random, by up to the
+// fraction f, so that clients which fail together do not retry together. f is from 0 to 1,
+// and the default is 0.2. A delay that the server asks for is never shortened, and is
+// lengthened by at most f or 20%, whichever is less.
 func WithJitter(f float64) Option {
 	if !within(f, 0, 1) {
 		return invalid("WithJitter(%v): want 0 to 1", f)
@@ -38,8 +41,10 @@ func WithJitter(f float64) Option {
 	return setting(func(p *policy) { p.Backoff.Jitter = f })
 }
 
-// WithMaxPushback ends a call at once, with [ErrPushback], if the server asks it
-// to wait longer than d. The default is a minute. With zero, any wait is too long.
+// WithMaxPushback sets the longest delay that a call accepts from a server, whether in a
+// grpc-retry-pushback-ms trailer, a RetryInfo detail or Retry-After. If the server asks for
+// more, the call ends at once with [ErrPushback]. The default is a minute. With zero,
+// any delay ends the call.
 func WithMaxPushback(d time.Duration) Option {
 	return duration("WithMaxPushback", d, func(p *policy) { p.MaxPushback = d })
 }
@@ -47,17 +52,17 @@ func WithMaxPushback(d time.Duration) Option {
 const (
 	pushbackKey = "grpc-retry-pushback-ms"
 
-	// To gRFC A6 any negative pushback means do not retry. The server interceptors
-	// send two, so that a watch can outlive an outage further down.
+	// Under gRFC A6 any negative pushback means do not retry. This package tells two values
+	// apart, because a call that was only retried further down is still safe to repeat.
 	pushbackNever          = "-1"
 	pushbackAlreadyRetried = "-2"
 )
 
 // pushbackOf returns what the server said about retrying. A trailer may hold several
 // values, as when a handler forwards its downstream's and the server interceptor adds one.
+// gRFC A6 would then stop the call. Here each is obeyed, so the longest delay counts.
 func pushbackOf(a Attempt) (said decision.Pushback) {
-	values := a.Trailer[pushbackKey]
-	for _, value := range values {
+	for _, value := range a.Trailer[pushbackKey] {
 		ms, err := strconv.ParseInt(value, 10, 64)
 		switch {
 		case value == pushbackAlreadyRetried:
@@ -65,20 +70,16 @@ func pushbackOf(a Attempt) (said decision.Pushback) {
 		case err != nil || ms < 0:
 			return decision.Pushback{Kind: decision.DoNotRetry}
 		default:
-			said.Kind = decision.AtLeast
+			said.Kind = decision.Exactly
 			said.Delay = max(said.Delay, decision.Saturate(float64(ms)*float64(time.Millisecond)))
 		}
 	}
-	switch {
-	case said.AlreadyRetried || len(values) == 0:
-		if delay, ok := leastWait(a.Err); ok {
-			said.Kind = decision.AtLeast
-			said.Delay = max(said.Delay, min(delay, math.MaxInt64-1))
-		}
-	case len(values) == 1:
-		said.Kind = decision.Exactly
-	default: // gRFC A6 allows only one delay
-		return decision.Pushback{Kind: decision.DoNotRetry}
+	if said.Kind == decision.Exactly && !said.AlreadyRetried {
+		return said
+	}
+	if delay, ok := leastWait(a.Err); ok || said.Kind == decision.Exactly {
+		said.Kind = decision.AtLeast
+		said.Delay = max(said.Delay, min(delay, math.MaxInt64-1))
 	}
 	return said
 }

@@ -85,7 +85,7 @@ func TestPushbackReplacesAndRestartsTheBackoff(t *testing.T) {
 }
 
 func TestPushbackThatEndsTheCall(t *testing.T) {
-	for _, values := range [][]string{{"-1"}, {"soon"}, {""}, {"1.5"}, {"86400000"}, {"60001"}, {"5", "5"}, {"9223372036854775807"}, {"99999999999999999999"}} {
+	for _, values := range [][]string{{"-1"}, {"soon"}, {""}, {"1.5"}, {"86400000"}, {"60001"}, {"9223372036854775807"}, {"99999999999999999999"}} {
 		eachShape(t, func(t *testing.T, call shape) {
 			r := newRig(t, always(pushback(values...)))
 			assertGaveUp(t, call(t.Context(), r), grpcretry.ErrPushback, 1, codes.Unavailable)

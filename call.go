@@ -24,8 +24,9 @@ type call struct {
 	conn   *grpc.ClientConn // nil unless it is a real one
 	route  *route.Call      // nil unless the program has package steer
 
-	host       *host // nil unless it is an HTTP request
-	httpMethod string
+	host        *host // nil unless it is an HTTP request
+	httpMethod  string
+	isHTTPWrite bool // the request is not idempotent
 
 	state   decision.Call
 	started time.Time // the attempt in progress
@@ -72,9 +73,7 @@ func (c *call) begin() error {
 			return interruptedBy(reason, nil)
 		}
 	}
-	if c.policy.AtMostOnce {
-		enclosing(c.ctx).noteAtMostOnceCall()
-	}
+	c.recordStart()
 	if c.target != nil {
 		c.state.Ordinal = c.target.Ordinal(c.started)
 	}
@@ -137,7 +136,7 @@ func (c *call) wait(v decision.Verdict, outage *target.Outage) {
 
 // stop returns the error of a call that ends on f.
 func (c *call) stop(f *failure, v decision.Verdict) error {
-	enclosing(c.ctx).noteDelays(f.Attempt)
+	c.recordFailure(f, v)
 	untouched := f.Committed || c.policy.disabled()
 	switch {
 	case v.Reason == nil:
@@ -150,7 +149,6 @@ func (c *call) stop(f *failure, v decision.Verdict) error {
 	}
 
 	c.history.reason = v.Reason
-	enclosing(c.ctx).noteGivingUp(&c.state, f, v)
 	if untouched {
 		return f.Err
 	}

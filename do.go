@@ -6,20 +6,27 @@ import (
 	"github.com/grpcretry/grpcretry/internal/target"
 )
 
-// Do retries fn as the interceptors retry a call, for database or other work.
-// Return an [*UpstreamError] or [ErrRateLimited] to have a failure of your own retried.
+// Do calls fn, and retries it as the interceptors retry a call. Use it for database
+// queries and other work that is safe to repeat. It retries the errors that [Classify]
+// calls retryable, so fn can ask for a retry with an [*UpstreamError] or [ErrRateLimited].
 //
 // fn must pass on the context that it is given, and finish with it before it
-// returns: a timeout ends that context, and with it any rows or body left unread.
+// returns. A timeout ends that context, and with it any rows or body left unread.
 //
-// Do has no budget; [Retrier.Do] has. Neither waits for a server or hedges, and
-// options for a method or for streams have no effect.
+// If fn makes calls through this package, Do takes them into account, whatever error
+// fn returns. It does not retry after a call that was given up on ([ErrAlreadyRetried])
+// or whose server forbade a retry ([ErrPushback]). Nor does it once an [AtMostOnce] call,
+// or an HTTP request such as a POST, may have run ([ErrMaybeSent]). If a call's server
+// asked for a delay, Do waits at least that long.
+//
+// Do has no retry budget; use [Retrier.Do] for one. Neither waits for a restarting server
+// or hedges, and options for a method or for streams have no effect.
 func Do(ctx context.Context, fn func(context.Context) error, opts ...Option) error {
 	return do(ctx, fn, resolve(flatten(opts), ""), nil)
 }
 
-// Do is the package's [Do] under the Retrier's options, as changed by opts. All its
-// calls share one budget, so give each dependency a Retrier of its own.
+// Do is like the package's [Do], but uses the Retrier's options and then opts. All its
+// calls share one retry budget, so give each dependency a Retrier of its own.
 func (r *Retrier) Do(ctx context.Context, fn func(context.Context) error, opts ...Option) error {
 	return do(ctx, fn, r.policyFor("").with(refuseBudget(matching(nil, flatten(opts), ""))), &r.doTarget)
 }
@@ -37,7 +44,12 @@ func do(ctx context.Context, fn func(context.Context) error, p *policy, t *targe
 			return nil
 		}
 		f := &failure{Attempt: Attempt{Number: c.state.Attempts, Err: err}, timedOut: timedOut}
-		f.Unrepeatable = inner.summary().ranAtMostOnceCall
+		record := inner.snapshot()
+		f.Unrepeatable = record.mayHaveWritten()
+		c.state.ServerSaidStop = record.wasToldToStop()
+		c.state.NotBefore = record.notBefore
+		// As pushback, this would earn one more attempt, but Do has no other replica to try.
+		c.state.AlreadyRetried = record.gaveUp()
 		return f
 	})
 }

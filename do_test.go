@@ -3,6 +3,8 @@ package grpcretry_test
 import (
 	"context"
 	"errors"
+	"net/http"
+	"slices"
 	"testing"
 	"time"
 
@@ -86,4 +88,52 @@ func TestARetryableFailureAtTheDeadlineStaysReachable(t *testing.T) {
 		assertGaveUp(t, err, context.DeadlineExceeded, 1, codes.DeadlineExceeded)
 		assert.ErrorIs(t, err, down.Err)
 	})
+}
+
+func TestDoGoesByTheRequestsMadeInsideIt(t *testing.T) {
+	once := grpcretry.WithMaxAttempts(1)
+	tooMany := func(seconds string) http.HandlerFunc { return reply(429, "", "Retry-After", seconds) }
+	for name, c := range map[string]struct {
+		method string
+		answer http.HandlerFunc // to the first nine requests
+		opt    grpcretry.Option
+		reason error
+		at     []time.Duration
+	}{
+		"one that was given up on": {"GET", reply500, noJitter, grpcretry.ErrAlreadyRetried, []time.Duration{0, 100 * ms, 300 * ms}},
+		"one that was not retried": {"GET", reply500, once, grpcretry.ErrMaxAttempts, []time.Duration{0, 100 * ms, 300 * ms}},
+		"too long a delay":         {"GET", tooMany("3600"), noJitter, grpcretry.ErrPushback, []time.Duration{0}},
+		"a delay that Do can wait": {"GET", tooMany("5"), once, grpcretry.ErrMaxAttempts, []time.Duration{0, 5 * time.Second, 10 * time.Second}},
+		"a GET whose body breaks":  {"GET", brokenBody, noJitter, grpcretry.ErrMaxAttempts, []time.Duration{0, 100 * ms, 300 * ms}},
+		"a POST whose body breaks": {"POST", brokenBody, noJitter, grpcretry.ErrMaybeSent, []time.Duration{0}},
+		"a POST that got 500":      {"POST", reply500, noJitter, grpcretry.ErrMaybeSent, []time.Duration{0}},
+		"a POST that got 429":      {"POST", reply(429, ""), once, grpcretry.ErrMaxAttempts, []time.Duration{0, 100 * ms, 300 * ms}},
+	} {
+		runInSynctest(t, name, func(t *testing.T) {
+			site := newSite(t, false, slices.Repeat(play(c.answer), 9), c.opt)
+			require.ErrorIs(t, grpcretry.Do(t.Context(), func(ctx context.Context) error {
+				return errorOf(fetch(site.client, newRequest(ctx, c.method, nil)))
+			}, noJitter), c.reason)
+			site.sawAt(c.at...)
+		})
+	}
+}
+
+func TestDoGoesByTheCallsMadeInsideItAndNotTheirErrors(t *testing.T) {
+	for name, c := range map[string]struct {
+		failure  step
+		reason   error
+		attempts int
+	}{
+		"given up on": {down, grpcretry.ErrAlreadyRetried, 3},
+		"told -1":     {pushback("-1"), grpcretry.ErrPushback, 1},
+		"told -2":     {pushback("-2"), grpcretry.ErrAlreadyRetried, 2},
+	} {
+		eachHandlerShape(t, name, func(t *testing.T, call shape) {
+			r := newRig(t, always(c.failure))
+			err := mustNew(t).Do(t.Context(), func(ctx context.Context) error { return handlings["flattened"](call(ctx, r)) })
+			assertGaveUp(t, err, c.reason, 1, codes.Unavailable)
+			r.saw(c.attempts)
+		})
+	}
 }

@@ -51,6 +51,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		ctx: req.Context(), policy: t.retrier.policyFor(""), target: &to.Target,
 		host: to, httpMethod: cmp.Or(req.Method, http.MethodGet),
 	}
+	h.isHTTPWrite = !roundtrip.IsIdempotent(h.httpMethod, req.Header)
 	return h.result(h.run(h.try))
 }
 

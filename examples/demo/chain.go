@@ -14,7 +14,7 @@ import (
 // brisk keeps 27 attempts from taking four seconds.
 var brisk = grpcretry.WithBackoff(20*time.Millisecond, time.Second)
 
-// chain makes one call through two services that retry, to the scene's server.
+// chain makes two calls through two services that retry, to the scene's server.
 func chain(serverOpts ...grpc.ServerOption) func(context.Context, *stage) (string, error) {
 	return func(ctx context.Context, s *stage) (string, error) {
 		s.quiet = true
@@ -29,7 +29,12 @@ func chain(serverOpts ...grpc.ServerOption) func(context.Context, *stage) (strin
 			defer conn.Close() //nolint:errcheck // It fails only if already closed.
 			next = testpb.NewTestServiceClient(conn)
 		}
-		_, err := next.Unary(ctx, &testpb.Request{}, brisk)
+		var err error
+		for _, which := range []string{"first", "second"} {
+			before := s.server.Count()
+			_, err = next.Unary(ctx, &testpb.Request{}, brisk)
+			s.say("the %s call reaches the last service %d times", which, s.server.Count()-before)
+		}
 		return "OK", err
 	}
 }

@@ -92,9 +92,13 @@ func TestClientsAndServers(t *testing.T) {
 			last := serve(t, func(context.Context) error { return down.Err })
 			next := open(t, tc.dial, last.address)
 			middle := serve(t, func(ctx context.Context) error { return tc.call(ctx, next) })
+			edge := open(t, tc.dial, middle.address)
+			attempts := func() []int64 { return []int64{middle.attempts.Swap(0), last.attempts.Swap(0)} }
 
-			assert.Equal(t, codes.Unavailable, status.Code(tc.call(t.Context(), open(t, tc.dial, middle.address))))
-			assert.Equal(t, []int64{1, 3}, []int64{middle.attempts.Load(), last.attempts.Load()}, "only the nearest hop retries")
+			assert.Equal(t, codes.Unavailable, status.Code(tc.call(t.Context(), edge)))
+			assert.Equal(t, []int64{2, 6}, attempts(), "the first call tries once more, in case one replica is at fault")
+			assert.Equal(t, codes.Unavailable, status.Code(tc.call(t.Context(), edge)))
+			assert.Equal(t, []int64{1, 3}, attempts(), "after that, only the nearest hop retries")
 		})
 	}
 }

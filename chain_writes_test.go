@@ -98,6 +98,22 @@ func TestAWriteThatNeverRanIsLeftToTheCaller(t *testing.T) {
 	})
 }
 
+func TestAWriteThatFailsBeforeItIsSentGetsNoPushback(t *testing.T) {
+	eachHandlerShape(t, "though its error is terminal", func(t *testing.T, call shape) {
+		last := dialRig(t, testserver.Start(steps()), append(interceptors(atMostOnce), grpc.WithPerRPCCredentials(noToken{}))...)
+		_, got := replyOf(t, call, func(ctx context.Context) error { return handlings["flattened"](call(ctx, last)) })
+		assert.Empty(t, got)
+		last.saw(0)
+	})
+}
+
+type noToken struct{}
+
+func (noToken) RequireTransportSecurity() bool { return false }
+func (noToken) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return nil, errors.New("no token")
+}
+
 func TestARequestThatIsSafeToRepeatIsNoWrite(t *testing.T) {
 	for method, key := range map[string][]string{http.MethodPut: nil, http.MethodPost: {"order-1"}} {
 		eachHandlerShape(t, method, func(t *testing.T, call shape) {

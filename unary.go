@@ -51,7 +51,7 @@ func (r *Retrier) unary(ctx context.Context, method string, req, reply any, cc *
 		}
 		if u.policy.hedging != nil {
 			attempt, f = u.hedge(attempt, reply)
-		} else if result := u.send(u.ctx, attempt, u.state.Attempts, reply); u.isFirstRefusal(result) {
+		} else if result := u.send(u.ctx, attempt, u.state.Attempts, reply); u.isFirstRefusal(attempt, result) {
 			u.noteAnswer(attempt)
 			refusal = result.err
 		} else {

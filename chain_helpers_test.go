@@ -105,5 +105,5 @@ func replyOf(t *testing.T, call shape, work func(context.Context) error) (*statu
 	return status.Convert(err), trailer[pushbackKey]
 }
 
-// truncatedJSON is an error that looks like a lost connection.
-var truncatedJSON = json.NewDecoder(strings.NewReader(`{"id":`)).Decode(new(any))
+// errTruncatedJSON is an error that looks like a lost connection.
+var errTruncatedJSON = json.NewDecoder(strings.NewReader(`{"id":`)).Decode(new(any))

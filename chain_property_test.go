@@ -57,7 +57,7 @@ var (
 		"Unavailable": down.Err, "Internal": fail(codes.Internal).Err, "NotFound": fail(codes.NotFound).Err,
 		"RetryInfo": retryInfo(5 * ms).Err, "long RetryInfo": retryInfo(time.Hour).Err,
 		"ErrRateLimited": grpcretry.ErrRateLimited, "UpstreamError": &grpcretry.UpstreamError{Code: 429, RetryAfter: 5 * ms},
-		"truncated JSON": truncatedJSON, "plain": errors.New("no such row"),
+		"truncated JSON": errTruncatedJSON, "plain": errors.New("no such row"),
 	}
 	httpAnswers = map[string]http.HandlerFunc{
 		"200": reply200, "404": reply(404, ""), "500": reply500, "429": reply(429, ""), "429 for an hour": reply(429, "", "Retry-After", "3600"),

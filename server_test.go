@@ -198,7 +198,7 @@ func TestOnlyAnErrorThatAsksForARetryGetsAStatus(t *testing.T) {
 		{&grpcretry.UpstreamError{Code: 503}, codes.Unavailable, 0},
 		{&grpcretry.Error{Reason: grpcretry.ErrMaxAttempts, Attempts: 3, Last: syscall.ECONNRESET}, codes.Unavailable, 0},
 
-		{truncatedJSON, codes.Unknown, 0},
+		{errTruncatedJSON, codes.Unknown, 0},
 		{fmt.Errorf("query: %w", syscall.ECONNRESET), codes.Unknown, 0},
 		{&grpcretry.UpstreamError{Code: 404, RetryAfter: time.Second}, codes.Unknown, 0},
 		{errors.New("no such row"), codes.Unknown, 0},

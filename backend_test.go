@@ -2,6 +2,7 @@ package grpcretry_test
 
 import (
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -202,5 +203,73 @@ func TestWhenA503IsNotBelieved(t *testing.T) {
 		}
 		assert.Equal(t, calls*300*ms, r.elapsed())
 		r.saw(1 + 3*calls)
+	})
+}
+
+// gappyRig has a server that plays the script, but for gaps in which it has no backend.
+func gappyRig(t *testing.T, script testserver.Script, opts ...grpcretry.Option) (r *rig, startGap func(time.Duration)) {
+	t.Helper()
+	var gapEnd atomic.Int64
+	r = newRig(t, func(a testserver.Attempt) step {
+		if a.At.UnixNano() < gapEnd.Load() {
+			return noBackend
+		}
+		return script(a)
+	}, append(options{noJitter}, opts...)...)
+	return r, func(d time.Duration) { gapEnd.Store(time.Now().Add(d).UnixNano()) }
+}
+
+func TestOtherCallsDoNotCostACallItsWait(t *testing.T) {
+	runInSynctest(t, "one whose shorter window ran out", func(t *testing.T) {
+		r, startGap := gappyRig(t, steps())
+		require.NoError(t, r.call())
+		startGap(time.Second)
+		require.ErrorIs(t, r.call(grpcretry.WithReconnectWait(500*ms)), grpcretry.ErrMaxAttempts)
+		time.Sleep(time.Second)
+		require.NoError(t, r.call())
+		time.Sleep(time.Second)
+		startGap(time.Second)
+		require.NoError(t, r.call())
+		r.saw(1 + 4 + 1 + 5)
+	})
+	runInSynctest(t, "those of a method that is down", func(t *testing.T) {
+		r, startGap := gappyRig(t, func(a testserver.Attempt) step {
+			if a.Method == uploadMethod {
+				return down
+			}
+			return step{}
+		})
+		require.NoError(t, r.call())
+		time.Sleep(time.Minute)
+		for range 3 {
+			r.sends(shapes["client stream"])
+		}
+		startGap(2 * time.Second)
+		go func() { assert.ErrorIs(t, shapes["client stream"](t.Context(), r), grpcretry.ErrBudgetExhausted) }()
+		time.Sleep(10 * ms)
+		require.NoError(t, r.call())
+		r.saw(1 + 7 + 1 + 6)
+	})
+	runInSynctest(t, "those of a service that starts sooner", func(t *testing.T) {
+		unready := failsFor(10*time.Second, noBackend)
+		r := newRig(t, func(a testserver.Attempt) step {
+			if a.Method != unaryMethod {
+				return step{}
+			}
+			return unready(a)
+		}, noJitter, grpcretry.WithStartupWait(30*time.Second))
+		time.AfterFunc(time.Second, func() {
+			assert.NoError(t, r.conn.Invoke(t.Context(), "/other.Service/Get", &testpb.Request{}, &testpb.Response{}))
+		})
+		require.NoError(t, r.call())
+		r.saw(1 + 9)
+	})
+}
+
+func TestACallLooksOnceMoreBeforeItsDeadline(t *testing.T) {
+	eachShape(t, func(t *testing.T, call shape) {
+		r := backendAwayFor(t, 2500*ms, steps())
+		require.NoError(t, call(within(t, 4*time.Second), r))
+		r.proxySawAt(0, 100, 300, 600, 1200, 2400, 3800)
 	})
 }

@@ -199,7 +199,7 @@ func TestALargerBudgetAllowsMore(t *testing.T) {
 			r.saw(1 + 3*want + 1)
 		})
 	}
-	for ratio, want := range map[float64]int{0: 1, 0.1: 1, 0.5: 3} {
+	for ratio, want := range map[float64]int{0: 1, 0.1: 1, 0.5: 3, math.MaxFloat64: 3} {
 		runInSynctest(t, fmt.Sprint("ratio ", ratio), func(t *testing.T) {
 			r, server := seasonedRig(t, grpcretry.WithBudget(ratio, 100))
 			server.Store(&down)
@@ -211,6 +211,7 @@ func TestALargerBudgetAllowsMore(t *testing.T) {
 			r.sends(scenario.Unary)
 			server.Store(&down)
 			assert.Equal(t, want, r.sends(scenario.Unary), "attempts after two successes")
+			r.drainBudget()
 		})
 	}
 }
@@ -223,6 +224,11 @@ func TestAnAdmittedCallKeepsItsAttempts(t *testing.T) {
 			r.saw(75)
 		})
 	}
+	runInSynctest(t, "a backoff that jitter sometimes takes away", func(t *testing.T) {
+		r := newRig(t, always(down), grpcretry.WithBackoff(2*ms, 2*ms), grpcretry.WithJitter(1), grpcretry.WithMaxAttempts(300))
+		assertGaveUp(t, r.call(), grpcretry.ErrMaxAttempts, 300, codes.Unavailable)
+		r.saw(300)
+	})
 	for name, c := range map[string]struct {
 		failure step
 		backoff grpcretry.Option
@@ -318,7 +324,7 @@ func TestARefusedCallSkipsTheRetryAndNotTheWait(t *testing.T) {
 		before := r.Count()
 		time.AfterFunc(ms, func() { server.Store(nil) })
 		assert.Zero(t, burst(50, func() error { return r.call(grpcretry.WithMaxAttempts(math.MaxInt)) }))
-		assert.Less(t, r.elapsed(), 25*time.Second)
+		assert.Less(t, r.elapsed(), 13*time.Second)
 		r.saw(before + 2*50)
 	})
 }

@@ -67,11 +67,11 @@ func (u *unaryCall) firstAttempt() unaryAttempt {
 // ruleRoom is inlined, so a short list of rules stays on its caller's stack.
 func ruleRoom() []*rule { return make([]*rule, 0, 8) }
 
-// isFirstRefusal reports whether a call's first attempt got a terminal error, such as
+// isTerminalAtOnce reports whether a call's first attempt got a terminal error, such as
 // NotFound. For many methods those are as common as successes, so they end the call as a
 // success does, and are spared the allocation of a failure. A user's classifier needs
 // that failure, and must be asked only once. So does the record of an enclosing handler.
-func (u *unaryCall) isFirstRefusal(a unaryAttempt, result unaryResult) bool {
+func (u *unaryCall) isTerminalAtOnce(a unaryAttempt, result unaryResult) bool {
 	err := result.err
 	if err == nil || result.timedOut || u.history.eventful || u.policy.classifier != nil || isFalseEOF(err) {
 		return false

@@ -63,7 +63,7 @@ func (c *call) emit(e Event) {
 			observe(c.ctx, e)
 		}
 	}
-	if e.Kind == EventEnd {
+	if e.Kind == EventEnd { // observers expect no cause with it
 		_, e.Cause = c.history.trouble.wait()
 	}
 	c.policy.log(c.ctx, e)

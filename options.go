@@ -15,7 +15,7 @@ import (
 //
 // A retry that the budget skips counts towards the limit. Attempts made while waiting
 // for a server do not, so a proxy with no backend may see more than n, unless n is 1.
-// WithReconnectWait(0) makes the limit strict.
+// WithReconnectWait(0) makes the limit strict, unless you set [WithStartupWait].
 //
 // It overrides an earlier [Disable], and a later Disable overrides it.
 func WithMaxAttempts(n int) Option {
@@ -108,7 +108,7 @@ func WithReplayLimit(bytes int) Option {
 //
 // reserve sets how high the score may go, and ratio how fast successes lower it. Larger
 // values allow more retries. With the defaults, 0.1 and 100, a quiet client's retries stop
-// after two failed calls and a busy client's after 0.7 s. Three successes in a row bring them back.
+// after two failed calls and a busy client's after half a second. A few successes in a row bring them back.
 //
 // It is invalid as a call option, since calls share the budget.
 func WithBudget(ratio float64, reserve int) Option {
@@ -128,7 +128,7 @@ func WithoutBudget() Option {
 	return setting(func(p *policy) { p.NoBudget = true })
 }
 
-// AtMostOnce(true) is for calls that must not run twice. An attempt is then retried only
+// AtMostOnce, when on, is for calls that must not run twice. An attempt is then retried only
 // if it provably never ran: it never left the client, or the server's GOAWAY excluded it.
 // Any other retryable failure ends the call with [ErrMaybeSent].
 //

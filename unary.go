@@ -44,25 +44,25 @@ func (r *Retrier) unary(ctx context.Context, method string, req, reply any, cc *
 		}()
 	}
 	blank := message.BlankOf(reply)
-	var refusal error
+	var terminal error
 	err = u.run(func() (f *failure) {
 		if u.history.eventful {
 			attempt = newUnaryAttempt()
 		}
 		if u.policy.hedging != nil {
 			attempt, f = u.hedge(attempt, reply)
-		} else if result := u.send(u.ctx, attempt, u.state.Attempts, reply); u.isFirstRefusal(attempt, result) {
+		} else if result := u.send(u.ctx, attempt, u.state.Attempts, reply); u.isTerminalAtOnce(attempt, result) {
 			u.noteAnswer(attempt)
-			refusal = result.err
+			terminal = result.err
 		} else {
 			f = u.failureOf(attempt, u.state.Attempts, result)
 		}
-		if f != nil || refusal != nil {
+		if f != nil || terminal != nil {
 			blank.Restore(reply)
 		}
 		return f
 	})
-	return cmp.Or(err, refusal)
+	return cmp.Or(err, terminal)
 }
 
 // try makes one attempt, and returns nil for a success. It only reads u, so hedges can share one.

@@ -110,13 +110,15 @@ func TestQuietWatchesSurvive(t *testing.T) {
 		assert.Zero(t, watchesThatDie(t, r, n, func() { time.Sleep(50 * time.Second) }))
 		r.saw(5 * n)
 	})
-	inParallel(t, "restarts behind a proxy", func(t *testing.T) {
-		r, _ := proxiedRig(t, always(quietWatch), 0)
-		assert.Zero(t, watchesThatDie(t, r, n, func() {
-			r.stopFor(3 * time.Second)
-			time.Sleep(30 * time.Second)
-			r.stopFor(3 * time.Second)
-		}))
-		r.saw(3 * n)
-	})
+	for name, watch := range map[string]step{"restarts behind a proxy": quietWatch, "the same, before any headers": stall} {
+		inParallel(t, name, func(t *testing.T) {
+			r, _ := proxiedRig(t, always(watch), 0)
+			assert.Zero(t, watchesThatDie(t, r, n, func() {
+				r.stopFor(3 * time.Second)
+				time.Sleep(30 * time.Second)
+				r.stopFor(3 * time.Second)
+			}))
+			r.saw(3 * n)
+		})
+	}
 }

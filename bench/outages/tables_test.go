@@ -61,6 +61,17 @@ var tables = []table{
 		},
 	},
 	{
+		heading: "Beyond the grid",
+		legend:  "Faults that the grid lacks, and in which plain retries do better. Calls come at random times.",
+		setups:  usualSetups(),
+		columns: []column{
+			columnOf(atRandom("Down for 1 s in every 2", scenario.Gaps(time.Second, time.Second), scenario.Traffic{Clients: 40}), failed),
+			columnOf(atRandom("Down for 2 s in every 3, with 700 ms replies", scenario.Gaps(2*time.Second, time.Second),
+				scenario.Traffic{Clients: 1, Answer: 700 * time.Millisecond, Failure: 700 * time.Millisecond}), failed),
+			columnOf(atRandom("40% fail after a 3 s outage", scenario.FlakyAt(0.4).After(3*time.Second), scenario.Traffic{Clients: 200}), failed),
+		},
+	},
+	{
 		heading: "Burst",
 		legend:  "One client. A burst starts with the blip, and no call follows it.",
 		setups:  usualSetups(),

@@ -40,6 +40,11 @@ func steady(s scenario.Scenario) trial { return atRate(s.Name, s, rate) }
 
 func fleet(s scenario.Scenario, clients int) trial { return atRate(s.Name, s.Fleet(clients), rate) }
 
+func atRandom(name string, s scenario.Scenario, t scenario.Traffic) trial {
+	t.Rate = rate
+	return atRate(name, s.Under(t), rate)
+}
+
 func atRate(name string, s scenario.Scenario, rate int) trial {
 	return trial{name, s.Clients(), func(c setup) (outcome, error) {
 		return s.WithServerOptions(c.server...).Run(rate, c.DialOptions)

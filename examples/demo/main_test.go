@@ -18,7 +18,7 @@ func TestEachSceneEndsAsItsTitleSays(t *testing.T) {
 		require.Len(t, outcomes, len(scenes))
 		for i, want := range []string{
 			`OK .*: 3\)`, `InvalidArgument .*: 1\)`, `OK .*: 2\)`, `Unavailable .*: 2\)`, `\[1 2 3 4 5\] .*: 2\)`,
-			`OK .*: 2\)`, `1000 calls were cut short.*: 1[45]\d\d\)`, `Unavailable .*: [345]\d\)`, `Unavailable .*: 12\)`,
+			`OK .*: 2\)`, `1000 calls were cut short.*: 1[23]\d\d\)`, `Unavailable .*: [345]\d\)`, `Unavailable .*: 12\)`,
 			`\[1 2 3 4 5 6 7 8\] .*: 3\)`, `OK .*: 2\)`,
 			`=> 0 of 150 calls failed.*: [12]\d\)`,
 		} {

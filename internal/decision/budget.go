@@ -4,12 +4,13 @@ import "time"
 
 // The budget's numbers. Those per unit are multiplied by a field of [Terms].
 const (
-	limitPerReserve  = 0.035 // retries stop at a score of 3.5 by default
-	rewardPerRatio   = 5     // an answer lowers the score by 0.5
-	discountPerRatio = 6     // and by 0.6 more until an attempt fails
-	headroom         = 2.5   // how far the score can rise above its limit
-	strainedShare    = 0.7   // of the limit
-	fadeTime         = 20 * time.Second
+	limitPerReserve   = 0.035 // retries stop at a score of 3.5 by default
+	rewardPerRatio    = 5     // an answer lowers the score by 0.5
+	discountPerReward = 1.2   // and by 0.6 more until an attempt fails
+	headroom          = 2.5   // how far the score can rise above its limit
+	clearingRun       = 2.5   // times the answers that the highest score is worth
+	strainedShare     = 0.7   // of the limit
+	fadeTime          = 20 * time.Second
 
 	batchTime = 200 * time.Millisecond // jitter spreads a burst's third attempts over 120 ms
 
@@ -17,11 +18,13 @@ const (
 	unretriedPenalty = 0.5 // for a call that fails without a retry
 	maxPenalty       = countedAfter - 1
 
-	idleTime    = 5 * time.Second // with no attempt ending
+	idleTime    = 5 * time.Second // with no attempt failing
 	silenceTime = time.Second     // with no answer
 
-	// FirstCalls of a connection are not refused, if they come within FirstCallsTime.
-	FirstCalls, FirstCallsTime = 10, 5 * time.Second
+	// FirstCalls of a connection are not refused.
+	FirstCalls = 10
+	// FirstCallsTime is how soon after the very first they must come.
+	FirstCallsTime = 5 * time.Second
 )
 
 // Terms size a budget.
@@ -37,7 +40,8 @@ type Terms struct {
 // DefaultTerms give the numbers that [Budget] describes.
 var DefaultTerms = Terms{Ratio: 0.1, Reserve: 100}
 
-func (t Terms) reward() float64 { return rewardPerRatio * t.Ratio }
+// reward is what an answer takes off the score. It stays finite whatever the ratio.
+func (t Terms) reward() float64 { return min(rewardPerRatio*t.Ratio, t.highest()) }
 
 func (t Terms) limit() float64 {
 	if t.AsGRPC {
@@ -45,6 +49,8 @@ func (t Terms) limit() float64 {
 	}
 	return limitPerReserve * t.Reserve
 }
+
+func (t Terms) highest() float64 { return t.limit() + headroom }
 
 func (t Terms) batchTime() time.Duration {
 	if t.AsGRPC {
@@ -64,16 +70,18 @@ func (t Terms) batchTime() time.Duration {
 //
 // Calls that end together are one piece of evidence: the observations of each 200 ms
 // are averaged, and the average is added to the score. So a burst is one failure, a
-// busy client needs 0.7 s to look bad, and a quiet one two failed calls. A batch with
+// busy client needs half a second to look bad, and a quiet one two failed calls. A batch with
 // only one failed call is added up instead. Otherwise a worker that pauses after each
 // failure would have its failures count singly and its answers together, and would
 // never get its retries back. The score also falls by 1 every 20 seconds.
 //
-// A call may retry while the score is under 3.5, counting 0.6 off for each answer
-// since the last failed attempt, so that retries return as soon as the server does. A
-// slow failure from before the server's return is old news, and does not end that run.
-// One call may also retry when no attempt has ended for 5 s, or calls that are all
-// waiting would never learn anything.
+// A call may retry while the score is under 3.5. Answers since the last failed attempt
+// make a run. Each takes a further 0.6 off while the run lasts, and a run of 30 clears
+// the score, so retries return as soon as the server does. A slow failure from before
+// the server's return is old news, and does not end a run.
+//
+// When no attempt has failed for 5 s, one call may retry whatever the score, or calls that
+// are all waiting would never learn anything. If it is answered, the others may too.
 //
 // Answers are only counted, so that they need neither a lock nor a clock. The budget
 // reads the count when it is asked, and takes them to have been evenly spaced.
@@ -83,7 +91,8 @@ type Budget struct {
 
 	answers          int64 // the count at the latest update
 	answersAtFailure int64 // the count when an attempt last failed
-	lastAttempt      time.Time
+	lastFailure      time.Time
+	lastProbe        time.Time // when a call was last allowed only in order to learn something
 	lastAnswer       time.Time
 	silenceEnded     time.Time // when answers last came again after none
 
@@ -119,7 +128,7 @@ func (b *Budget) update(t Terms, answers int64, now time.Time) {
 		if now.Sub(b.lastAnswer) > silenceTime {
 			b.silenceEnded = b.updated
 		}
-		b.lastAnswer, b.lastAttempt = now, now
+		b.lastAnswer = now
 	}
 	b.answers, b.updated = answers, now
 
@@ -134,14 +143,20 @@ func (b *Budget) update(t Terms, answers int64, now time.Time) {
 		b.batch = batch{end: now.Add(t.batchTime())}
 	}
 	b.add(t, -elapsed.Seconds()/fadeTime.Seconds())
+	if t.reward()*float64(b.run()) >= clearingRun*t.highest() {
+		b.score = 0
+	}
 }
 
 func (b *Budget) add(t Terms, change float64) {
-	b.score = min(max(0, b.score+change), t.limit()+headroom)
+	b.score = min(max(0, b.score+change), t.highest())
 }
 
+// isZero reports whether the score is 0, with the latest calls counted.
+func (b *Budget) isZero() bool { return b.score+b.batch.value() <= 0 }
+
 func (b *Budget) noteFailedAttempt(started time.Time) {
-	b.lastAttempt = b.updated
+	b.lastFailure = b.updated
 	isOldNews := started.Before(b.silenceEnded) && b.updated.Sub(started) > batchTime
 	if !isOldNews {
 		b.answersAtFailure = b.answers
@@ -153,10 +168,18 @@ func (b *Budget) countFailedCall(retries int) {
 	b.batch.observe(max(unretriedPenalty, float64(min(retries, maxPenalty))), 1)
 }
 
-// level is the score, less the discount for answers since the last failed attempt.
+// level is the score, less the discount for answers since the last failed attempt. Calls
+// that are failing together count at once, without waiting for their batch to end.
 func (b *Budget) level(t Terms) float64 {
-	return b.score - discountPerRatio*t.Ratio*float64(b.answers-b.answersAtFailure)
+	score := b.score
+	if b.batch.failures > 1 {
+		score = min(score+max(0, b.batch.value()), t.highest())
+	}
+	return score - discountPerReward*t.reward()*float64(b.run())
 }
+
+// run is the number of answers since the last failed attempt.
+func (b *Budget) run() int64 { return b.answers - b.answersAtFailure }
 
 func (b *Budget) isRefusing(t Terms) bool { return b.level(t) >= t.limit() }
 
@@ -165,12 +188,16 @@ func (b *Budget) isStrained(t Terms) bool { return b.level(t) >= strainedShare*t
 
 // admit reports whether one more call may retry.
 func (b *Budget) admit(t Terms) bool {
-	if b.updated.Sub(b.lastAttempt) >= idleTime {
-		b.lastAttempt = b.updated // the other waiting calls go by how this one fares
+	switch {
+	case !b.isRefusing(t):
 		return true
+	case b.updated.Sub(b.lastFailure) < idleTime:
+		return false
+	case b.run() > 0:
+		return true
+	case b.updated.Sub(b.lastProbe) < idleTime:
+		return false
 	}
-	return !b.isRefusing(t)
+	b.lastProbe = b.updated
+	return true
 }
-
-// isZero reports whether the score is 0, with the latest calls counted.
-func (b *Budget) isZero() bool { return b.score+b.batch.value() <= 0 }

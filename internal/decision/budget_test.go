@@ -54,7 +54,7 @@ func TestTheScore(t *testing.T) {
 		"with none":                    {func(l *timeline) { l.fail(1, 0) }, 0.5, false},
 		"two apart":                    {func(l *timeline) { l.fail(1, 2).wait(sec).fail(1, 2) }, 4, true},
 		"a thousand together":          {func(l *timeline) { l.fail(1000, 2) }, 2, false},
-		"among as many answers":        {func(l *timeline) { l.fail(1000, 2).answer(1000).wait(0) }, 0.75, false},
+		"among as many answers":        {func(l *timeline) { l.fail(10, 2).answer(10).wait(0) }, 0.75, false},
 		"one among three answers":      {func(l *timeline) { l.fail(1, 2).answer(3).wait(0) }, 0.5, false},
 		"no higher than 6":             {func(l *timeline) { l.fill() }, 6, true},
 		"no lower than 0":              {func(l *timeline) { l.answer(100).wait(time.Minute).fail(1, 2) }, 2, false},
@@ -63,7 +63,8 @@ func TestTheScore(t *testing.T) {
 		"three in a row are enough":    {func(l *timeline) { l.fill().answer(3).wait(sec) }, 4.5, false},
 		"until an attempt fails":       {func(l *timeline) { l.fill().answer(3).wait(sec).noteFailedAttempt(l.now) }, 4.5, true},
 		"but not one from before them": {func(l *timeline) { l.fill().answer(3).wait(sec).noteFailedAttempt(t0) }, 4.5, false},
-		"a second of many answers":     {func(l *timeline) { l.fill().answer(1000).wait(sec) }, 3.5, false},
+		"a second of 29 answers":       {func(l *timeline) { l.fill().answer(29).wait(sec) }, 3.5, false},
+		"a run of 30":                  {func(l *timeline) { l.fill().answer(30) }, 0, false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			l := (&timeline{now: t0}).wait(0)
@@ -75,9 +76,10 @@ func TestTheScore(t *testing.T) {
 	}
 }
 
-func TestOneCallIsAdmittedWhenNoAttemptHasEnded(t *testing.T) {
+func TestOneCallIsAdmittedWhenNoAttemptHasFailed(t *testing.T) {
 	l := (&timeline{now: t0}).fill()
 	assert.False(t, l.wait(4*sec).admit(DefaultTerms))
 	assert.True(t, l.wait(sec).admit(DefaultTerms))
 	assert.False(t, l.admit(DefaultTerms), "and only one")
+	assert.True(t, l.answer(1).wait(ms).admit(DefaultTerms), "until it is answered")
 }

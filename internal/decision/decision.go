@@ -17,18 +17,20 @@ type question struct {
 	call    Call
 	failure *Failure
 	budget  *Budget // nil for none
+	doubt   *Doubt
 	outage  *Outage // nil for none
 	now     time.Time
 }
 
 // Decide says what follows a failure, and returns the call's next state. It records
-// the failure in the target's budget and outage. After a Hold, ask again with the same f.
-func Decide(p *Policy, call Call, f *Failure, t Target, now time.Time) (Verdict, Call) {
-	q := question{policy: p, call: call, failure: f, budget: t.Budget, outage: t.Outage, now: now}
+// the failure in the shared budget and outage. After a Hold, ask again with the same f.
+func Decide(p *Policy, call Call, f *Failure, s Shared, now time.Time) (Verdict, Call) {
+	q := question{policy: p, call: call, failure: f, budget: s.Budget, doubt: s.Doubt, outage: s.Outage, now: now}
 	if q.budget != nil {
-		q.budget.update(p.Budget, t.Answers, now)
+		q.budget.update(p.Budget, s.Answers, now)
 	}
-	if f.heldBy == NoCause {
+	if !f.noted {
+		f.noted = true
 		q.noteOutage()
 		q.noteFailure()
 	}
@@ -101,11 +103,9 @@ func (q *question) answer() Verdict {
 		if v, ok := q.awaitBackend(); ok {
 			return v
 		}
-		return q.stopAtEndOfSchedule(stop(ErrMaxAttempts))
-	case c.ServerSaidStop:
+		return q.stopAtEndOfSchedule(ErrMaxAttempts)
+	case c.ServerSaidStop || q.askedWait() > p.MaxPushback:
 		return stop(ErrPushback)
-	case q.askedWait() > p.MaxPushback:
-		return Verdict{Reason: ErrPushback, Cause: ByPushback}
 	}
 	return q.followSchedule()
 }
@@ -120,10 +120,10 @@ func (q *question) followSchedule() Verdict {
 	next := q.nextRetry()
 	switch {
 	case next.Wait >= q.timeLeft():
-		return q.stopAtEndOfSchedule(Verdict{Reason: ErrDeadlineTooNear, Cause: next.Cause})
+		return q.stopAtEndOfSchedule(ErrDeadlineTooNear)
 	case f.OthersRunning:
 		return next
-	case next.Wait < minBackoff && q.hasBudget() && float64(c.used()) > max(q.policy.Budget.Reserve, maxPenalty):
+	case q.isRunaway(next):
 		return stop(ErrBudgetExhausted)
 	}
 
@@ -139,12 +139,19 @@ func (q *question) followSchedule() Verdict {
 	return next
 }
 
-// stopAtEndOfSchedule returns v, unless it was the budget that left the failure unretried.
-func (q *question) stopAtEndOfSchedule(v Verdict) Verdict {
+// stopAtEndOfSchedule gives the reason, unless it was the budget that left the failure unretried.
+func (q *question) stopAtEndOfSchedule(reason error) Verdict {
 	if q.failure.retrySkipped {
 		return stop(ErrBudgetExhausted)
 	}
-	return v
+	return stop(reason)
+}
+
+// isRunaway reports whether the call has retried many times with no backoff to speak of.
+func (q *question) isRunaway(next Verdict) bool {
+	p, c := q.policy, &q.call
+	isOnlyJitter := next.Cause == ByBackoff && p.Backoff.base(c.backoffs) >= float64(minBackoff)
+	return next.Wait < minBackoff && !isOnlyJitter && q.hasBudget() && float64(c.used()) > max(p.Budget.Reserve, maxPenalty)
 }
 
 // nextRetry is the ordinary schedule: the backoff, or the server's delay.

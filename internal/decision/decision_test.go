@@ -32,6 +32,7 @@ type inputs struct {
 	Call
 	Failure
 	outage *Outage
+	doubt  Doubt
 }
 
 func emptyBudget(in *inputs) { in.Budget = Terms{} }
@@ -59,7 +60,7 @@ func TestDecide(t *testing.T) {
 		"at most once, proxied": {func(in *inputs) { in.AtMostOnce, in.outage = true, proxied(0) }, stop(ErrMaybeSent)},
 		"unrepeatable":          {func(in *inputs) { in.Unrepeatable = true }, stop(ErrMaybeSent)},
 		"last attempt":          {func(in *inputs) { in.Attempts = 3 }, stop(ErrMaxAttempts)},
-		"deadline too near":     {func(in *inputs) { in.Deadline = t0.Add(100 * ms) }, Verdict{Reason: ErrDeadlineTooNear, Cause: ByBackoff}},
+		"deadline too near":     {func(in *inputs) { in.Deadline = t0.Add(100 * ms) }, stop(ErrDeadlineTooNear)},
 		"empty budget":          {emptyBudget, hold(100*ms, ByBudget)},
 		"no budget":             {func(in *inputs) { emptyBudget(in); in.NoBudget = true }, backoff},
 		"a skip counts":         {func(in *inputs) { in.Attempts, in.skipped = 2, 1 }, stop(ErrMaxAttempts)},
@@ -71,8 +72,8 @@ func TestDecide(t *testing.T) {
 		"least wait, short":     {func(in *inputs) { in.Pushback = Pushback{Kind: AtLeast, Delay: ms} }, backoff},
 		"least wait, long":      {func(in *inputs) { in.Pushback = Pushback{Kind: AtLeast, Delay: sec} }, asked(sec)},
 		"an earlier hedge's":    {func(in *inputs) { in.NotBefore, in.Pushback = t0.Add(sec), Pushback{Kind: Exactly, Delay: ms} }, asked(sec)},
-		"delay too long":        {func(in *inputs) { in.Pushback = Pushback{Kind: Exactly, Delay: time.Hour} }, Verdict{Reason: ErrPushback, Cause: ByPushback}},
-		"delay passes deadline": {func(in *inputs) { in.Pushback, in.Deadline = Pushback{Kind: AtLeast, Delay: sec}, t0.Add(sec) }, Verdict{Reason: ErrDeadlineTooNear, Cause: ByPushback}},
+		"delay too long":        {func(in *inputs) { in.Pushback = Pushback{Kind: Exactly, Delay: time.Hour} }, stop(ErrPushback)},
+		"delay passes deadline": {func(in *inputs) { in.Pushback, in.Deadline = Pushback{Kind: AtLeast, Delay: sec}, t0.Add(sec) }, stop(ErrDeadlineTooNear)},
 
 		"connection down":       {func(in *inputs) { emptyBudget(in); in.Attempts, in.outage = 3, down(2*sec) }, hold(5*sec, ByConnection)},
 		"down, window over":     {func(in *inputs) { in.outage = down(7 * sec) }, backoff},
@@ -95,7 +96,10 @@ func TestDecide(t *testing.T) {
 		"no backend, a second outage":   {func(in *inputs) { in.Attempts, in.outage, in.firstOutage = 3, proxied(0), proxied(sec) }, stop(ErrMaxAttempts)},
 		"no backend, while refusing":    {func(in *inputs) { emptyBudget(in); in.Attempts, in.outage = 3, proxied(0) }, stop(ErrMaxAttempts)},
 		"but a stream that has worked":  {func(in *inputs) { emptyBudget(in); in.StartOver(); in.Attempts, in.outage = 3, proxied(sec) }, hold(sec, ByProxy)},
-		"no backend, after a lost wait": {func(in *inputs) { in.Attempts, in.outage = 3, proxied(0); in.outage.RanOut = t0.Add(-59 * sec) }, stop(ErrMaxAttempts)},
+		"no backend, after a lost wait": {func(in *inputs) {
+			in.Attempts, in.outage = 3, proxied(0)
+			in.doubt = Doubt{ranOutAt: t0.Add(-59 * sec), ranOutWindow: 7 * sec}
+		}, stop(ErrMaxAttempts)},
 
 		"already retried":              {func(in *inputs) { in.Pushback.AlreadyRetried = true }, backoff},
 		"already retried, and a delay": {func(in *inputs) { in.Pushback = Pushback{AtLeast, sec, true} }, asked(sec)},
@@ -104,7 +108,7 @@ func TestDecide(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			in := inputs{Policy: defaults(), Call: Call{Attempts: 1}, Failure: Failure{Started: t0, Ended: t0, Retryable: true}}
 			c.change(&in)
-			got, _ := Decide(&in.Policy, in.Call, &in.Failure, Target{Budget: new(Budget), Outage: in.outage}, t0)
+			got, _ := Decide(&in.Policy, in.Call, &in.Failure, Shared{Budget: new(Budget), Doubt: &in.doubt, Outage: in.outage}, t0)
 			assert.Equal(t, c.want, got)
 		})
 	}
@@ -126,11 +130,11 @@ func TestAfterAHold(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			p, f := defaults(), Failure{Started: t0, Ended: t0, Retryable: true}
-			target := Target{Budget: new(Budget), Outage: &Outage{Kind: c.kind, Start: t0, LastMet: t0, Waiting: 1}}
-			v, call := Decide(&p, Call{Attempts: 3}, &f, target, t0)
+			shared := Shared{Budget: new(Budget), Doubt: new(Doubt), Outage: &Outage{Kind: c.kind, Start: t0, LastMet: t0, Waiting: 1}}
+			v, call := Decide(&p, Call{Attempts: 3}, &f, shared, t0)
 			require.Equal(t, Hold, v.Action)
-			target.Outage.Over = c.over
-			v, call = Decide(&p, call, &f, target, t0.Add(c.after))
+			shared.Outage.Over = c.over
+			v, call = Decide(&p, call, &f, shared, t0.Add(c.after))
 			assert.Equal(t, c.want, v)
 			assert.Equal(t, c.after, call.waited)
 		})
@@ -148,7 +152,7 @@ func TestHedge(t *testing.T) {
 	} {
 		in := inputs{Policy: defaults(), Call: Call{Attempts: 1}}
 		change(&in)
-		assert.Equal(t, name == "", Hedge(&in.Policy, &in.Call, Target{Budget: new(Budget)}, new(Allowance), 1, t0), name)
+		assert.Equal(t, name == "", Hedge(&in.Policy, &in.Call, Shared{Budget: new(Budget)}, new(Allowance), 1, t0), name)
 	}
 
 	var a Allowance

@@ -9,13 +9,13 @@ const hedgeShare, hedgeReserve = 0.1, 10
 
 // Hedge reports whether a call may start another attempt beside those running,
 // and spends the allowance if so. calls counts the target's hedged calls.
-func Hedge(p *Policy, c *Call, t Target, a *Allowance, calls int64, now time.Time) bool {
+func Hedge(p *Policy, c *Call, s Shared, a *Allowance, calls int64, now time.Time) bool {
 	if !c.HasAttemptsLeft(p) || c.ServerSaidStop || c.AlreadyRetried || now.Before(c.NotBefore) {
 		return false
 	}
-	if t.Budget != nil && !p.NoBudget {
-		t.Budget.update(p.Budget, t.Answers, now)
-		if t.Budget.isRefusing(p.Budget) {
+	if s.Budget != nil && !p.NoBudget {
+		s.Budget.update(p.Budget, s.Answers, now)
+		if s.Budget.isRefusing(p.Budget) {
 			return false
 		}
 	}

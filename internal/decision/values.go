@@ -47,6 +47,7 @@ type Call struct {
 	backoffs   int // waits since the backoff last started over
 	skipped    int // retries that the budget refused
 	free       int // attempts made in a wait for a proxy's backend
+	releases   int // times that an outage has ended while it waited
 	lastChance int // the last attempt allowed after AlreadyRetried
 
 	admitted  bool // the budget has allowed it to retry
@@ -83,6 +84,7 @@ type Failure struct {
 	Committed     bool // cannot be sent again
 	OthersRunning bool // hedges of the call may yet succeed
 
+	noted        bool  // in the call, the budget and the outage
 	heldBy       Cause // of the latest Hold, if there was one
 	retrySkipped bool  // by the budget
 }
@@ -110,10 +112,11 @@ const (
 	DoNotRetry
 )
 
-// Target is the state that the call shares with others. Whoever asks for a
+// Shared is the state that the call shares with others. Whoever asks for a
 // decision must keep other calls away from it meanwhile.
-type Target struct {
+type Shared struct {
 	Budget  *Budget // nil for none
+	Doubt   *Doubt  // the method's; nil only if Outage is
 	Answers int64   // to the method's calls, since Budget was made
 	Outage  *Outage // the one that the failure is part of, or nil
 }
@@ -146,7 +149,7 @@ const (
 type Verdict struct {
 	Action Action
 	Wait   time.Duration
-	Cause  Cause // with Stop, ByPushback if only the server's delay stood in the way
+	Cause  Cause // of the wait
 	Reason error // with Stop, nil if the failure was not retryable
 }
 

@@ -14,26 +14,31 @@ const (
 // An Outage is a time with no server to answer, during which calls wait for one.
 //
 // An outage has one window, which opens at its start, and no call waits for longer
-// than one window in all. The waiting calls take turns to look for the server, so
-// it gets few attempts however many they are. Whoever sees the server come
-// back ends the outage, and each waiting call then makes one more attempt. None of
-// these attempts counts towards a call's limit, and the budget refuses none.
+// than one window in all. The waiting calls take turns to make a look, which is an attempt
+// to see whether the server is back, so it gets few attempts however many they are.
+// Whoever gets through ends the outage, and each waiting call then makes one more attempt.
+// None of these attempts counts towards a call's limit, and the budget refuses none.
 type Outage struct {
 	Kind    OutageKind
 	Startup bool // the target has never worked
 	Start   time.Time
 	LastMet time.Time // when an attempt last failed because of it
-	RanOut  time.Time // when a call last waited out a whole window, in this outage or an earlier one
 	Over    bool
 	Waiting int // calls
 
-	lastLook    time.Time
-	looking     bool          // no attempt has failed since the latest look began
-	refusalTime time.Duration // how long the proxy last took to say that it has no backend
+	lastLook  time.Time
+	lookIsOut bool          // no attempt has failed since the latest look began
+	replyTime time.Duration // how long the proxy last took to say that it has no backend
+}
 
-	// A 503 can also mean an overload or one bad request, which no wait would cure.
-	// An outage is doubted if it begins while there are signs of those.
-	judged, doubted bool
+// A Doubt holds one method's reasons not to believe a proxy that says it has no backend.
+// A 503 can also mean an overload or one bad request, and no wait would cure those.
+type Doubt struct {
+	outage   *Outage // the latest that the method has met
+	strained bool    // its budget was refusing retries, or nearly so, when it first did
+
+	ranOutAt     time.Time // when one of its calls last waited out a whole window
+	ranOutWindow time.Duration
 }
 
 // OutageKind says how an outage shows itself.
@@ -51,20 +56,20 @@ const (
 func (q *question) noteOutage() {
 	c, f, o := &q.call, q.failure, q.outage
 	if c.Failing && c.firstOutage != nil {
-		c.firstOutage.looking = false
+		c.firstOutage.lookIsOut = false
 	}
 	switch {
 	case o == nil:
 	case o.Kind == NoBackend:
-		if !o.judged {
-			o.judged = true
-			o.doubted = q.hasBudget() && q.budget.isStrained(q.policy.Budget) || o.Start.Sub(o.RanOut) < doubtTime
+		if d := q.doubt; d.outage != o {
+			d.outage = o
+			d.strained = q.budget.isStrained(q.policy.Budget)
 		}
-		if c.firstOutage == nil {
+		if c.firstOutage == nil && !o.Over { // else the attempt is older than that outage's end
 			c.firstOutage = o
 		}
-		o.looking = false
-		o.refusalTime = f.Ended.Sub(f.Started)
+		o.lookIsOut = false
+		o.replyTime = f.Ended.Sub(f.Started)
 	case !f.OthersRunning:
 		c.waited += f.Ended.Sub(f.Started) // a dial that hung
 	}
@@ -87,7 +92,7 @@ func (q *question) awaitBackend() (Verdict, bool) {
 	switch {
 	case o == nil || o != c.firstOutage:
 		return Verdict{}, false
-	case o.doubted && !c.hasWorked: // a stream that has worked is no bad request
+	case q.doubtsOutage() && !c.hasWorked: // a stream that has worked is no bad request
 		return Verdict{}, false
 	case q.policy.MaxAttempts == 1 || q.failure.OthersRunning || c.ServerSaidStop || q.askedWait() > q.policy.MaxPushback:
 		return Verdict{}, false
@@ -97,6 +102,12 @@ func (q *question) awaitBackend() (Verdict, bool) {
 		c.free++
 	}
 	return v, ok
+}
+
+func (q *question) doubtsOutage() bool {
+	d := q.doubt
+	waitedInVain := q.outage.Start.Sub(d.ranOutAt) < doubtTime && q.window() <= d.ranOutWindow
+	return waitedInVain || d.strained && q.hasBudget()
 }
 
 // awaitServer is the wait for every kind of outage. It returns false once the window
@@ -110,21 +121,26 @@ func (q *question) awaitServer(attempt Action, cause Cause) (Verdict, bool) {
 	due := max(q.untilNextLook(), q.askedWait())
 	// A proxy with no backend says so at once. So a look that takes much longer has found
 	// one, though a slow call or a quiet stream has yet to be answered.
-	if o.looking {
-		due = max(max(minLookPause, 3*o.refusalTime)-q.now.Sub(o.lastLook), q.askedWait())
+	if o.lookIsOut {
+		due = max(max(minLookPause, 3*o.replyTime)-q.now.Sub(o.lastLook), q.askedWait())
 	}
 
 	switch {
-	case o.Over || o.looking && due <= 0:
-		return Verdict{Action: attempt, Wait: max(q.releaseDelay(), q.askedWait()), Cause: cause}, true
-	case left <= 0 && (o.looking || o.Kind != NoBackend): // the server may be back, or a try costs it nothing
+	case o.Over || o.lookIsOut && due <= 0:
+		wait := max(q.releaseDelay(), q.askedWait())
+		if q.call.releases > 0 { // other calls' successes keep ending outages that this one meets again
+			wait = max(wait, minLookPause)
+		}
+		q.call.releases++
+		return Verdict{Action: attempt, Wait: wait, Cause: cause}, true
+	case left <= 0 && (o.lookIsOut || o.Kind != NoBackend): // the server may be back, or a try costs it nothing
 		return Verdict{Action: attempt, Wait: q.askedWait(), Cause: cause}, true
 	case left <= 0:
-		o.RanOut = q.now
+		q.doubt.ranOutAt, q.doubt.ranOutWindow = q.now, q.window()
 		return Verdict{}, false
 	case due <= 0:
 		o.lastLook = q.now
-		o.looking = o.Kind == NoBackend
+		o.lookIsOut = o.Kind == NoBackend
 		return Verdict{Action: attempt, Cause: cause}, true
 	}
 	return Verdict{Action: Hold, Wait: min(due, left), Cause: cause}, true
@@ -145,12 +161,14 @@ func (q *question) untilNextLook() time.Duration {
 	}
 	next := latest + min(max(pause, minLookPause), maxLookPause)
 
-	// The last look comes just before the window ends, in time to release the others.
-	margin := q.window() / 20
-	if last := q.window() - margin; latest < last-margin {
+	// A call's last look comes just before its window or its deadline ends.
+	age := q.now.Sub(o.Start)
+	end := age + min(q.window()-age, q.timeLeft())
+	margin := end / 20
+	if last := end - margin; latest < last-margin {
 		next = min(next, last)
 	}
-	return next - q.now.Sub(o.Start)
+	return next - age
 }
 
 // releaseDelay spreads the calls that an outage held over half its length, so the

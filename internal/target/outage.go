@@ -48,14 +48,14 @@ func (o *Outage) endBy(started time.Time) {
 
 // coversLocked reports whether o, which may be nil, explains the failure of an
 // attempt begun at started.
-func (o *Outage) coversLocked(started time.Time, isStartup bool) bool {
+func (o *Outage) coversLocked(started time.Time) bool {
 	if o == nil {
 		return false
 	}
 	if ended := o.ended.Load(); ended != nil {
 		return started.Before(*ended)
 	}
-	return o.state.Startup == isStartup && o.untilForgottenLocked() > 0
+	return o.untilForgottenLocked() > 0
 }
 
 func (o *Outage) untilForgottenLocked() time.Duration {
@@ -113,11 +113,10 @@ func (t *Target) meet(slot *outageSlot, p *decision.Policy, f *decision.Failure,
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	o = slot.Load()
-	isNew = !o.coversLocked(f.Started, fresh.Startup)
+	isNew = !o.coversLocked(f.Started)
 	if isNew {
 		if o != nil {
 			o.end()
-			fresh.RanOut = o.state.RanOut
 		}
 		if fresh.Startup { // a target gets one such window
 			if t.firstFailed.IsZero() {

@@ -35,6 +35,7 @@ type method struct {
 	answers atomic.Int64
 	refusal atomic.Pointer[refusal] // the latest, until the method has recovered
 	budget  decision.Budget         // guarded by Target.mu
+	doubt   decision.Doubt          // likewise
 }
 
 type refusal struct {
@@ -42,15 +43,15 @@ type refusal struct {
 	answers int64 // the method's count at the time
 }
 
-// recoveredAfter answers in a row, the default budget allows retries whatever its score.
+// A method is taken to be well again only after so many answers.
 const recoveredAfter = 3
 
 // view returns what the decision needs of m, which may be nil.
-func (m *method) view() decision.Target {
+func (m *method) view() decision.Shared {
 	if m == nil {
-		return decision.Target{}
+		return decision.Shared{}
 	}
-	return decision.Target{Budget: &m.budget, Answers: m.answers.Load()}
+	return decision.Shared{Budget: &m.budget, Doubt: &m.doubt, Answers: m.answers.Load()}
 }
 
 // Ordinal returns [decision.Call.Ordinal] for a call that begins now.
@@ -95,7 +96,7 @@ func (t *Target) NoteRecovery(name string, since time.Time) bool {
 // A nil Target has no budget.
 func (t *Target) Decide(name string, p *decision.Policy, c decision.Call, f *decision.Failure, o *Outage, now time.Time) (decision.Verdict, decision.Call) {
 	if t == nil || !f.Retryable && !c.Failing { // nothing that calls share bears on it
-		return decision.Decide(p, c, f, decision.Target{}, now)
+		return decision.Decide(p, c, f, decision.Shared{}, now)
 	}
 	m := t.methods.Get(name, func() *method { return new(method) })
 	t.mu.Lock()

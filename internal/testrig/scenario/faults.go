@@ -93,10 +93,10 @@ func ShedByProxy(times float64) Scenario {
 // Gaps answers Unavailable for gap, then serves for pause, and so on: for 30 s, and at least twice.
 func Gaps(gap, pause time.Duration) Scenario {
 	period := gap + pause
-	periods := max(2, (30*time.Second+period-1)/period)
-	return Scenario{Name: fmt.Sprint("Gaps of ", gap), To: periods * period, serve: func(Traffic) behaviour {
+	end := max(2*period, (30*time.Second + period - 1).Truncate(period))
+	return Scenario{Name: fmt.Sprint("Gaps of ", gap), To: end, serve: func(Traffic) behaviour {
 		return func(since time.Duration) testserver.Step {
-			if since >= 0 && since%period < gap && since/period < periods {
+			if since >= 0 && since < end && since%period < gap {
 				return unavailable
 			}
 			return answer

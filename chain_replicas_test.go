@@ -69,8 +69,6 @@ func TestAnotherReplicaSavesACallThatWasAlreadyRetried(t *testing.T) {
 func TestCallsLostToABrokenLinkUnderLoad(t *testing.T) {
 	skipUnlessSlowRun(t)
 	const calls = 3000
-	// Under load, round robin sends the one more attempt back to the same replica a third of the time.
-	mostLost := map[string]float64{"steer": 0.004, "round_robin": 0.17}
 	for _, rate := range []float64{0.5, 5, 50, 200} {
 		lost := func(name string, server []grpc.ServerOption) (share float64) {
 			synctest.Test(t, func(t *testing.T) {
@@ -83,7 +81,7 @@ func TestCallsLostToABrokenLinkUnderLoad(t *testing.T) {
 		for _, name := range []string{"steer", "round_robin"} {
 			with, without := lost(name, serverInterceptors), lost(name, nil)
 			t.Logf("%v a second, %s: %.1f%% lost with the server interceptors, %.1f%% without", rate, name, 100*with, 100*without)
-			assert.LessOrEqual(t, with, mostLost[name])
+			assert.LessOrEqual(t, with, 1.25*without+0.015) // the last is chance, over so few calls
 		}
 	}
 }

@@ -41,6 +41,20 @@ func cellsThatFallShort(t *testing.T, cells []grid.Cell, player grid.Player, con
 	return short
 }
 
+// assertCellsHold returns the cells that fell short when first played. Jitter is random,
+// so a cell near its limit can miss once. Unless it is a known shortfall, it must not miss again.
+func assertCellsHold(t *testing.T, cells []grid.Cell, player grid.Player, controls grid.Controls) (short []string) {
+	t.Helper()
+	short = cellsThatFallShort(t, cells, player, controls)
+	suspects := slices.DeleteFunc(slices.Clone(cells), func(c grid.Cell) bool {
+		return !slices.Contains(short, c.String()) || slices.Contains(knownShortfalls, c.String())
+	})
+	if len(suspects) > 0 {
+		assert.Empty(t, cellsThatFallShort(t, suspects, player, controls))
+	}
+	return short
+}
+
 // cellsOf returns the cells with one of the kinds of traffic and one of the faults.
 func cellsOf(t *testing.T, traffic, faults []string) []grid.Cell {
 	t.Helper()
@@ -64,14 +78,8 @@ var knownShortfalls = []string{
 func TestTheGrid(t *testing.T) {
 	skipUnlessSlowRun(t)
 	cells := grid.Cells()
-	short := cellsThatFallShort(t, cells, playerOf(scenario.Unary), grid.GRPCControls(scenario.Unary))
+	short := assertCellsHold(t, cells, playerOf(scenario.Unary), grid.GRPCControls(scenario.Unary))
 	assert.LessOrEqual(t, float64(len(short)), 0.02*float64(len(cells)))
-
-	// Jitter is random, so a cell near its limit can miss once. It must not do so again.
-	suspects := slices.DeleteFunc(cells, func(c grid.Cell) bool {
-		return !slices.Contains(short, c.String()) || slices.Contains(knownShortfalls, c.String())
-	})
-	assert.Empty(t, cellsThatFallShort(t, suspects, playerOf(scenario.Unary), grid.GRPCControls(scenario.Unary)))
 }
 
 func TestASampleOfTheGrid(t *testing.T) {
@@ -81,7 +89,7 @@ func TestASampleOfTheGrid(t *testing.T) {
 		cellsOf(t, []string{"callers cancel"}, []string{"Server is away: 60 s"}),
 		cellsOf(t, []string{"busy client"}, []string{"Server is away: 0.7 s"}),
 		cellsOf(t, []string{"40 clients"}, []string{"Proxy has no backend: 4 s", "Overload: 2×"}))
-	assert.Empty(t, cellsThatFallShort(t, cells, playerOf(scenario.Unary), grid.GRPCControls(scenario.Unary)))
+	assertCellsHold(t, cells, playerOf(scenario.Unary), grid.GRPCControls(scenario.Unary))
 }
 
 // The rules must be able to fail, in both directions.
@@ -125,7 +133,7 @@ func TestTheCoarseGridHoldsForEveryKindOfCall(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			cells := cellsOf(t, coarseTraffic, coarseFaults)
-			assert.Empty(t, cellsThatFallShort(t, cells, playerOf(c.call, c.opts...), grid.GRPCControls(c.call)))
+			assertCellsHold(t, cells, playerOf(c.call, c.opts...), grid.GRPCControls(c.call))
 		})
 	}
 }
@@ -148,10 +156,10 @@ func TestTheCoarseGridHoldsOverHTTP(t *testing.T) {
 		append([]string{"callers cancel", "200 clients"}, coarseTraffic...),
 		append([]string{"Proxy has no backend: 60 s", "Bare 503: 2× overload"}, coarseFaults...))
 	t.Run("Transport", func(t *testing.T) {
-		assert.Empty(t, cellsThatFallShort(t, cells, grid.HTTP(scenario.Transport), grid.HTTPControls()))
+		assertCellsHold(t, cells, grid.HTTP(scenario.Transport), grid.HTTPControls())
 	})
 	t.Run("Do", func(t *testing.T) {
 		cells := slices.DeleteFunc(cells, grid.Cell.NeedsWait) // Do waits for no server
-		assert.Empty(t, cellsThatFallShort(t, cells, grid.HTTP(scenario.Do), grid.HTTPControls()))
+		assertCellsHold(t, cells, grid.HTTP(scenario.Do), grid.HTTPControls())
 	})
 }

@@ -62,13 +62,24 @@ func (q *question) noteFailure() {
 	case f.Pushback.Kind != NoPushback && until.After(c.NotBefore):
 		c.NotBefore = until
 	}
-	if f.Pushback.AlreadyRetried && !c.AlreadyRetried {
-		c.AlreadyRetried = true
-		// The fault may lie with one replica. While calls go well, another is worth a try.
-		if q.budget == nil || q.budget.isZero() {
+	if f.Pushback.AlreadyRetried {
+		if q.anotherReplicaMayAnswer() {
 			c.lastChance = c.Attempts + 1
 		}
+		c.AlreadyRetried = true
 	}
+}
+
+// anotherReplicaMayAnswer reports whether a failure that was already retried further down
+// may lie with one replica. If the method's calls have gone well, that is worth one attempt.
+// If others are being answered even now, it is worth as many as any other failure.
+func (q *question) anotherReplicaMayAnswer() bool {
+	b := q.budget
+	if b == nil {
+		return false
+	}
+	othersAreAnswered := b.lastAnswer.After(q.failure.Started) && b.score < maxPenalty
+	return othersAreAnswered || b.isZero() && !q.call.AlreadyRetried
 }
 
 func (q *question) answer() Verdict {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/http/httptrace"
 	"slices"
@@ -21,6 +22,9 @@ func (stub) RoundTrip(req *http.Request) (*http.Response, error) {
 	if trace := httptrace.ContextClientTrace(req.Context()); trace != nil {
 		trace.GetConn("example.com:80")
 		trace.GotConn(httptrace.GotConnInfo{Reused: true})
+		if trace.GotFirstResponseByte != nil {
+			trace.GotFirstResponseByte()
+		}
 	}
 	if req.Body != nil {
 		_, _ = io.Copy(io.Discard, req.Body)
@@ -38,11 +42,15 @@ type request struct {
 	name, method string
 	body         []byte
 	cancellable  bool
+	header       http.Header
 }
 
 var requests = []request{
 	{name: "GET", method: http.MethodGet},
 	{name: "GET, cancellable", method: http.MethodGet, cancellable: true},
+	{name: "GET with 3 header fields", method: http.MethodGet, header: http.Header{
+		"Accept": {"application/json"}, "Authorization": {"Bearer token"}, "User-Agent": {"shop/1"},
+	}},
 	{name: "POST of nothing, cancellable", method: http.MethodPost, cancellable: true},
 	{name: "POST of 1 KiB, cancellable", method: http.MethodPost, body: make([]byte, 1<<10), cancellable: true},
 }
@@ -58,6 +66,7 @@ func (r request) benchmark(w wrapper) func(*testing.B) {
 		if err != nil {
 			b.Fatal(err)
 		}
+		maps.Copy(req.Header, r.header)
 		body := req.Body
 		if r.body == nil {
 			body, req.GetBody = nil, nil

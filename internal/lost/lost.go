@@ -25,8 +25,8 @@ func Connection(err error) bool {
 	if sql, ok := errors.AsType[sqlStateError](err); ok && slices.Contains(sqlStates, sql.SQLState()) {
 		return true
 	}
-	return isAny(err, connectionErrors) || Timeout(err) || anyCause(err, hasLostText) ||
-		fromNetwork(err) && (isAny(err, networkOnlyErrors) || anyCause(err, isOtherTimeout))
+	return isAny(err, connectionErrors) || isSocketAway(err) || Timeout(err) || anyCause(err, hasLostText) ||
+		fromNetwork(err) && (isAny(err, networkOnlyErrors) || anyCause(err, isOtherTimeout) || anyCause(err, isRefusalOfProxy))
 }
 
 // Timeout reports whether err matches [context.DeadlineExceeded] only because a

@@ -70,7 +70,7 @@ func (c *call) begin() error {
 	c.state.Deadline, _ = c.ctx.Deadline()
 	if c.contextError(c.started) != nil {
 		if reason := c.contextError(time.Now()); reason != nil { // the deadline may be a wall time
-			return interruptedBy(reason, nil)
+			return interruptedBy(withCause(c.ctx, reason), nil)
 		}
 	}
 	c.recordStart()
@@ -152,7 +152,7 @@ func (c *call) stop(f *failure, v decision.Verdict) error {
 	if untouched {
 		return f.Err
 	}
-	return &Error{Reason: v.Reason, Attempts: c.state.Attempts, Last: c.last}
+	return &Error{Reason: withCause(c.ctx, v.Reason), Attempts: c.state.Attempts, Last: c.last}
 }
 
 // succeeded counts the attempt in progress as a success.

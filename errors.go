@@ -14,33 +14,53 @@ import (
 	"github.com/grpcretry/grpcretry/internal/decision"
 )
 
-// Reasons for giving up, found in [Error] and [Event]. The error of the caller's
-// context is one too.
+// These errors say why a call that had a retryable failure was not retried again. They
+// appear as the Reason of an [Error] or an [Event], and [errors.Is] finds them. If the
+// caller's context ends, the reason is that context's error.
 var (
-	ErrMaxAttempts     = decision.ErrMaxAttempts
+	// ErrMaxAttempts means that the call used all the attempts that [WithMaxAttempts] allows.
+	ErrMaxAttempts = decision.ErrMaxAttempts
+	// ErrBudgetExhausted means that retries were skipped, because those of recent calls
+	// had not been working. See [WithBudget].
 	ErrBudgetExhausted = decision.ErrBudgetExhausted
+	// ErrDeadlineTooNear means that the call's deadline would have passed before the next retry.
 	ErrDeadlineTooNear = decision.ErrDeadlineTooNear
-	ErrPushback        = decision.ErrPushback
-	ErrAlreadyRetried  = decision.ErrAlreadyRetried
-	ErrMaybeSent       = decision.ErrMaybeSent
-	ErrConnClosed      = errors.New("client connection closed")
+	// ErrPushback means that the server asked for no retry, or for a longer wait than
+	// [WithMaxPushback] allows.
+	ErrPushback = decision.ErrPushback
+	// ErrAlreadyRetried means that the server had itself retried a call to another
+	// server, and given up.
+	ErrAlreadyRetried = decision.ErrAlreadyRetried
+	// ErrMaybeSent means that the server may have run the call, so find out whether it
+	// did before you make the call again. It ends a call under [AtMostOnce], an HTTP request
+	// that is not safe to repeat, and an HTTP request whose retry met 409 Conflict.
+	ErrMaybeSent = decision.ErrMaybeSent
+	// ErrConnClosed means that the program closed the call's grpc.ClientConn.
+	ErrConnClosed = errors.New("client connection closed")
 )
 
-// Reasons found only in [Event]: the caller gets the failure untouched.
+// These reasons appear only in an [Event]. The caller gets the failure itself, unwrapped.
 var (
-	ErrDisabled  = decision.ErrDisabled
+	// ErrDisabled means that [Disable] applied to the call.
+	ErrDisabled = decision.ErrDisabled
+	// ErrCommitted means that the call could not be sent again from its start, as when a
+	// stream has delivered a message or an HTTP request's body cannot be read again.
 	ErrCommitted = decision.ErrCommitted
 )
 
-// ErrRateLimited marks an error of your own as [Retryable]. Return or wrap it.
+// ErrRateLimited marks an error of your own as [Retryable]. Return it or wrap it.
 var ErrRateLimited = errors.New("rate limited")
 
-// Error reports that the package gave up on a retryable failure. [errors.Is] and
-// [errors.As] reach both Reason and Last.
+// Error is what a call returns when the package gives up on a retryable failure.
+// [errors.Is] and [errors.As] look in both Reason and Last.
 type Error struct {
-	Reason   error // such as ErrMaxAttempts, or the error of the caller's context
-	Attempts int   // for a resumed stream, since the count last started over
-	Last     error // the latest retryable failure
+	// Reason is why there was no further attempt, such as ErrMaxAttempts. If the caller's
+	// context ended, it is that context's error, wrapped with any [context.Cause].
+	Reason error
+	// Attempts is how many were made. A resumed stream counts from when it last worked.
+	Attempts int
+	// Last is the latest retryable failure.
+	Last error
 }
 
 // Error gives the attempts, the reason and the last failure.
@@ -68,11 +88,16 @@ func (e *Error) GRPCStatus() *status.Status {
 	return statusOf(e.Last)
 }
 
-// UpstreamError carries an HTTP status to [Classify].
+// UpstreamError is a failure that has an HTTP status. Return one from the function given
+// to [Do] to have it retried as that status would be. [Retrier.Transport] gives one to
+// classifiers and observers for each status from 400 up.
 type UpstreamError struct {
-	Code       int
-	Err        error         // optional
-	RetryAfter time.Duration // the least wait before a retry
+	Code int   // the HTTP status
+	Err  error // the underlying error, if there is one
+
+	// RetryAfter is the least wait before a retry. Transport takes it from the Retry-After
+	// header. A classifier may change it, for an API that states its delay in another way.
+	RetryAfter time.Duration
 }
 
 // Error gives the HTTP status and Err.
@@ -92,8 +117,25 @@ func (e *UpstreamError) Unwrap() error {
 	return e.Err
 }
 
+// A causedError is the error of a context that was ended with a cause.
+type causedError struct{ err, cause error }
+
+func (e causedError) Error() string   { return e.err.Error() + ": " + e.cause.Error() }
+func (e causedError) Unwrap() []error { return []error{e.err, e.cause} }
+
+// withCause adds ctx's cause to a reason for giving up, if the reason is that ctx ended.
+func withCause(ctx context.Context, reason error) error {
+	if cause := context.Cause(ctx); errors.Is(reason, ctx.Err()) && !errors.Is(reason, cause) {
+		return causedError{reason, cause}
+	}
+	return reason
+}
+
 // interruptCode returns OK for a reason that leaves the code to the server.
 func interruptCode(reason error) codes.Code {
+	if caused, ok := reason.(causedError); ok { //nolint:errorlint // A cause may be any error, and must not set the code.
+		reason = caused.err
+	}
 	switch {
 	case errors.Is(reason, context.DeadlineExceeded):
 		return codes.DeadlineExceeded

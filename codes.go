@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -18,11 +19,11 @@ import (
 type Class int
 
 const (
-	// Terminal errors would only happen again.
+	// Terminal errors are not retried, because a retry would fail in the same way.
 	Terminal Class = iota
-	// Retryable errors may pass.
+	// Retryable errors may be gone by the next attempt.
 	Retryable
-	// Stop errors say that someone has cancelled the call or run out of time.
+	// Stop errors are not retried, because the call was cancelled or ran out of time.
 	Stop
 )
 
@@ -36,25 +37,30 @@ func enumName[E ~int](value E, names ...string) string {
 	return names[value]
 }
 
-// Classify is the default taxonomy. It looks through wrapping and takes the
-// first rule that fits:
+// Classify says whether an error is worth a retry, unless [WithClassifier] replaces it.
+// It looks through wrapped errors, and uses the first of these rules that fits:
 //
-//  1. A context error, or status Canceled or DeadlineExceeded: [Stop].
-//  2. An [*Error]: [Terminal], so that nested retry loops do not multiply.
-//  3. [ErrRateLimited]: [Retryable].
-//  4. An [*UpstreamError]: Retryable for 429 and 500 to 504, else Terminal.
-//  5. A status: Retryable for Unavailable and ResourceExhausted, unless it
-//     reports a message-size limit; else Terminal.
-//  6. A lost connection, as net, net/http or an SQL driver reports it: Retryable.
-//     So is a transport's own timeout, such as http.Client.Timeout, which rule 1
-//     leaves out. A bare io.EOF, an unknown host and a bad certificate are not.
-//  7. Anything else, and nil: Terminal.
+//  1. A context's error, or the status Canceled or DeadlineExceeded, is [Stop].
+//  2. An [*Error] is [Terminal], because its call has already been retried.
+//  3. [ErrRateLimited] is [Retryable].
+//  4. An [*UpstreamError] is Retryable for 429 and 500 to 504, and otherwise Terminal.
+//  5. The statuses Unavailable and ResourceExhausted are Retryable, unless a message
+//     was over a size limit. Any other status is Terminal.
+//  6. A connection that was lost or could not be made is Retryable, as net, net/http
+//     or an SQL driver reports it. So is a timeout such as http.Client.Timeout, which
+//     rule 1 does not cover. A bare io.EOF, an unknown host and a bad certificate are not.
+//  7. Anything else is Terminal, and so is nil.
 //
-// Of several joined statuses the first counts, as it does for status.Code.
+// If several statuses are joined, the first one counts, as it does for status.Code.
 //
-// Within a call, a stream that was cut off and a proxy's plain HTTP 500 count as
-// Unavailable, though their codes are Internal and Unknown. The error that the caller
-// gets no longer shows the difference from a handler's own.
+// A call knows more about a failure than its error shows, so it retries three more:
+//
+//   - A stream that was cut off, though its code is Internal.
+//   - A proxy's plain HTTP 500 in answer to a gRPC call, though its code is Unknown.
+//   - An HTTP request that ran out of time while the call's own context had time left.
+//
+// Classify finds these Retryable when a classifier calls it, but not once the error has
+// been returned to the caller.
 func Classify(err error) Class { return classify(err, defaultRetryCodes) }
 
 // IsRetryable reports whether [Classify] finds err [Retryable].
@@ -68,6 +74,9 @@ func classify(err error, retryCodes []codes.Code) Class {
 	_, cutOff := errors.AsType[transportError](err)
 	listed := st != nil && slices.Contains(retryCodes, st.Code()) || cutOff && slices.Contains(retryCodes, codes.Unavailable)
 
+	if _, timedOut := errors.AsType[requestTimeoutError](err); timedOut && !gaveUp {
+		return Retryable
+	}
 	if isStopCode(st.Code()) || isContextError(err) {
 		if listed && isStopCode(st.Code()) && !gaveUp {
 			return Retryable
@@ -104,6 +113,19 @@ func isStopCode(code codes.Code) bool {
 func isContextError(err error) bool {
 	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) && !lost.Timeout(err)
 }
+
+// isRequestDeadline reports whether an HTTP request ended with its context's deadline.
+// Over a wrapped transport, that is one of the two errors of http.Client.Timeout.
+func isRequestDeadline(err error) bool {
+	request, _ := errors.AsType[*url.Error](err)
+	return request != nil && errors.Is(request, context.DeadlineExceeded)
+}
+
+// A requestTimeoutError marks such a deadline as the request's own, since the call's
+// context lives. Only classifiers see one.
+type requestTimeoutError struct{ error }
+
+func (e requestTimeoutError) Unwrap() error { return e.error }
 
 // Only its text tells a size limit from a quota. These cover Go, Java, C-core,
 // grpc-js, .NET, connect-go and tonic, in lower case.

@@ -53,7 +53,11 @@ func (c *call) examine(f *failure, now time.Time) {
 	if f.timedOut || f.resumable && isStreamCut(f.Attempt) {
 		f.class = Retryable
 	} else {
-		f.class = c.policy.classify(f.Attempt)
+		a := f.Attempt
+		if isRequestDeadline(a.Err) && c.contextError(now) == nil {
+			a.Err = requestTimeoutError{a.Err}
+		}
+		f.class = c.policy.classify(a)
 	}
 	f.Retryable, f.Answered = f.class == Retryable, isAnswer(f.class, f.Err)
 	if f.Retryable {

@@ -238,6 +238,35 @@ func TestDoRetriesATransportTimeout(t *testing.T) {
 	})
 }
 
+// Over a wrapped transport, Client.Timeout both ends the request's context and sets a
+// timer. If the context wins that race, the error is only the context's.
+func TestDoRetriesClientTimeoutOverAWrappedTransport(t *testing.T) {
+	for name, wrap := range map[string]func(http.RoundTripper) http.RoundTripper{
+		"a wrapper": func(base http.RoundTripper) http.RoundTripper { return roundTripperFunc(base.RoundTrip) },
+		"Transport": func(base http.RoundTripper) http.RoundTripper { return mustNew(t).Transport(base) },
+	} {
+		for winner, timeout := range map[string]time.Duration{"either": time.Second, "the context": time.Minute} {
+			eachHTTPVersion(t, name+", "+winner+" wins", func(t *testing.T, http2 bool) {
+				s := newSite(t, http2, play(keepSilent))
+				s.client = &http.Client{Timeout: timeout, Transport: wrap(s.base)}
+				assert.NoError(t, grpcretry.Do(t.Context(), func(ctx context.Context) error {
+					ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+					defer cancel()
+					return fetch(s.client, newRequest(ctx, "GET", nil)).err
+				}))
+				s.saw(2)
+			})
+		}
+	}
+	runInSynctest(t, "unless the classifier says not to", func(t *testing.T) {
+		r := newWebRig(t, false, keepSilent)
+		r.client = &http.Client{Timeout: time.Second, Transport: roundTripperFunc(r.transport.RoundTrip)}
+		never := grpcretry.WithClassifier(func(grpcretry.Attempt) grpcretry.Class { return grpcretry.Terminal })
+		assert.ErrorIs(t, grpcretry.Do(t.Context(), r.post, never), context.DeadlineExceeded)
+		assert.EqualValues(t, 1, r.requests.Load())
+	})
+}
+
 // resolveWith looks a name up at a mock DNS server, which gives every query the response code.
 func resolveWith(t *testing.T, responseCode byte) error {
 	t.Helper()
@@ -330,14 +359,9 @@ func TestTheCallersDeadlineStopsAnHTTPRequest(t *testing.T) {
 					return nil, syscall.ETIMEDOUT
 				})
 			}
-			// Do's own context lives, so only the error can stop it.
-			err := grpcretry.Do(t.Context(), func(ctx context.Context) error {
-				ctx, cancel := context.WithTimeout(ctx, time.Second)
-				defer cancel()
-				return r.post(ctx)
-			})
+			err := grpcretry.Do(within(t, time.Second), r.post)
 			assert.Equal(t, grpcretry.Stop, grpcretry.Classify(err), "%v", err)
-			assert.Len(t, r.failures, 1)
+			assert.Equal(t, []error{err}, r.failures)
 		})
 	}
 }

@@ -50,7 +50,7 @@ func (c *call) examine(f *failure, now time.Time) {
 	}
 	f.examined = true
 	f.Started, f.Ended = c.started, now
-	if f.timedOut || f.resumable && isStreamCut(f.Attempt) {
+	if f.timedOut || f.MayBeRunning || f.resumable && isStreamCut(f.Attempt) {
 		f.class = Retryable
 	} else {
 		a := f.Attempt

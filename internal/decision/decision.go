@@ -35,6 +35,9 @@ func Decide(p *Policy, call Call, f *Failure, s Shared, now time.Time) (Verdict,
 		q.noteFailure()
 	}
 	v := q.answer()
+	if v.Action == Stop && f.MayBeRunning && f.Interrupted == nil {
+		v.Reason = ErrMaybeSent
+	}
 	q.countIfFailed(v)
 
 	if v.Action == Hold {

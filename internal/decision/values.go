@@ -81,6 +81,7 @@ type Failure struct {
 
 	Unsent        bool // provably never left the client
 	Unrepeatable  bool // at most once, whatever the policy says
+	MayBeRunning  bool // an earlier attempt may still be at work, and be why this one was refused
 	Committed     bool // cannot be sent again
 	OthersRunning bool // hedges of the call may yet succeed
 

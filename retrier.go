@@ -21,7 +21,7 @@ type Retrier struct {
 	usualConn weakShortcut[grpc.ClientConn, connection]
 	noConn    connection // what calls with a nil ClientConn share
 
-	hosts memo.Map[host] // what requests through Transport share
+	hosts hosts // what requests through Transport share
 }
 
 // New returns a Retrier, or the error of the first invalid option.

@@ -3,53 +3,61 @@ package grpcretry
 import (
 	"cmp"
 	"net/http"
-	"strings"
 
 	"github.com/grpcretry/grpcretry/internal/roundtrip"
-	"github.com/grpcretry/grpcretry/internal/target"
 )
 
-// Transport returns a RoundTripper that retries through base, or through
-// [http.DefaultTransport] if base is nil. It retries what [Classify] does: a lost
-// connection, 429, and 500 to 504, no sooner than Retry-After asks. Each host has its
-// own budget, and one that has worked is waited for as [WithReconnectWait] says.
+// Transport returns a RoundTripper that sends requests through base and retries those
+// that fail. If base is nil, it uses [http.DefaultTransport].
 //
-// A request that is not idempotent and has no Idempotency-Key is retried only if it
-// was never written or got 429. Under [AtMostOnce], or with a body and no GetBody, it
-// must never have been written. Only a base that supports httptrace can prove that.
+// A request that is safe to repeat is retried after a lost connection, 429, or 500 to
+// 504, and no sooner than Retry-After asks. These requests are safe to repeat:
 //
-// If the last attempt got a response, that is returned with its body intact, unless
-// the context has ended. Timeouts last until the body is closed. It does not hedge,
-// and options for a method or for streams have no effect.
+//   - GET, HEAD, OPTIONS and TRACE.
+//   - PUT and DELETE, unless they have a precondition such as If-Match.
+//   - Any request with an Idempotency-Key or X-Idempotency-Key header. To mark one POST
+//     as safe without sending a key, set req.Header["Idempotency-Key"] = nil.
+//
+// Any other request is retried only if the server cannot have run it: it was never
+// delivered, or it got 429 or another 4xx status that a classifier calls retryable. Under
+// [AtMostOnce], or if it has a body and no GetBody, it must never have been delivered.
+// Only a base that supports net/http/httptrace can prove that.
+//
+// If the last attempt got a response, the caller gets that response with its whole body.
+// There are two exceptions. If the context has ended, the call returns an error. And a 409
+// in answer to the retry of a write with a key may mean that the first attempt is still
+// running, so it is retried, and the call ends with [ErrMaybeSent] if it is the last answer.
+//
+// Each scheme, host name and port has its own budget. If a host that has worked goes away,
+// requests wait for it as [WithReconnectWait] describes. Timeouts last until the response's
+// body is closed. Transport does not hedge, and ignores options for a method or for streams.
 func (r *Retrier) Transport(base http.RoundTripper) http.RoundTripper {
 	if base == nil {
 		base = http.DefaultTransport
 	}
-	return &transport{r, base}
-}
-
-// A host is what all requests to one HTTP host share.
-type host struct {
-	target.Target
-	name string
+	_, isPlain := base.(*http.Transport)
+	return &transport{r, base, isPlain}
 }
 
 type transport struct {
 	retrier *Retrier
 	base    http.RoundTripper
+	isPlain bool // base is net/http's own, with nothing around it
 }
 
 func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
-	h := httpCall{base: t.base, req: req, body: roundtrip.BodyOf(req)}
+	var h httpCall // filled in place, since it is large
+	h.transport, h.req, h.body = t, req, roundtrip.BodyOf(req)
 	defer h.cleanUp()
 	if req.URL == nil {
 		return nil, misuse("the request has no URL")
 	}
-	name := strings.ToLower(req.URL.Host)
-	to := t.retrier.hosts.Get(name, func() *host { return &host{name: strings.Clone(name)} })
-	h.call = call{
-		ctx: req.Context(), policy: t.retrier.policyFor(""), target: &to.Target,
-		host: to, httpMethod: cmp.Or(req.Method, http.MethodGet),
+	h.ctx, h.policy = req.Context(), t.retrier.policyFor("")
+	h.httpMethod = cmp.Or(req.Method, http.MethodGet)
+	h.host = t.retrier.hosts.of(req.URL)
+	h.target = &h.host.Target
+	if !t.isPlain {
+		h.header.Save(req.Header)
 	}
 	h.isHTTPWrite = !roundtrip.IsIdempotent(h.httpMethod, req.Header)
 	return h.result(h.run(h.try))

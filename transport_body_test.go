@@ -175,12 +175,10 @@ func TestRetriesReuseTheConnection(t *testing.T) {
 }
 
 func TestGivingUpAfterAWaitKeepsTheResponse(t *testing.T) {
-	// An empty budget refuses the call, which has a long schedule and so waits first.
-	patient := options{grpcretry.WithBudget(0, 0), grpcretry.WithMaxAttempts(6)}
 	for name, body := range map[string]string{"small": "broken", "beyond what is read ahead": strings.Repeat("0123456789", 50_000)} {
 		eachHTTPVersion(t, name, func(t *testing.T, http2 bool) {
 			events, observer := observe()
-			s := newSite(t, http2, play(reply(500, body)), slices.Concat(patient, options{observer, grpcretry.WithCallTimeout(time.Minute)})...)
+			s := newSite(t, http2, play(reply(500, body)), slices.Concat(refusedFor3s, options{observer, grpcretry.WithCallTimeout(time.Minute)})...)
 			got := s.get()
 			require.NoError(t, got.err)
 			assert.Equal(t, 500, got.code)
@@ -191,7 +189,7 @@ func TestGivingUpAfterAWaitKeepsTheResponse(t *testing.T) {
 		})
 	}
 	eachHTTPVersion(t, "still arriving", func(t *testing.T, http2 bool) {
-		s := newSite(t, http2, play(drip(500, "line", time.Hour)), patient...)
+		s := newSite(t, http2, play(drip(500, "line", time.Hour)), refusedFor3s...)
 		resp, err := s.client.Get(siteURL)
 		require.NoError(t, err)
 		_, err = io.ReadFull(resp.Body, make([]byte, 4))

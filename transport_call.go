@@ -3,33 +3,56 @@ package grpcretry
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
-	"time"
-
-	"google.golang.org/grpc/metadata"
 
 	"github.com/grpcretry/grpcretry/internal/roundtrip"
 )
 
-// An httpCall turns the attempts of one request into failures. Its call.method is
-// empty, so that all requests to a host share one budget and one outage.
+// An httpCall makes the attempts of one request. Its call.method is empty, so that
+// all requests to a host share one budget and one outage.
 type httpCall struct {
 	call
-	base http.RoundTripper
-	req  *http.Request // the caller's, which is only read
-	body roundtrip.RequestBody
+	transport *transport
+	req       *http.Request // the caller's, which is only read
+	body      roundtrip.RequestBody
+	header    roundtrip.SavedHeader // empty over a plain base
 
-	// Of the latest attempt.
-	trace  *roundtrip.Trace // nil if it needed none
-	resp   *http.Response   // kept until another attempt starts
-	failed *failure         // nil if it succeeded
+	latest     httpAttempt
+	failed     *failure // the latest attempt's, or nil
+	mayHaveRun bool     // the server may have acted on an attempt that failed
 
 	cancelCall context.CancelFunc // call.cancel, moved here so that the timeout outlives run and covers the body
 }
 
+type httpAttempt struct {
+	ctx      *roundtrip.Context // nil if it needed none of its own
+	progress roundtrip.Progress // zero if it needed no trace
+	reached  bool               // the host itself, as far as can be told
+	resp     *http.Response     // kept until another attempt starts
+	held     *roundtrip.Held    // resp, if its status is a failure
+}
+
+// takeResponse returns the attempt's response, or nil, and leaves it to the taker to close.
+func (a *httpAttempt) takeResponse() *http.Response {
+	resp := a.resp
+	if a.held != nil {
+		resp = a.held.Response
+	}
+	a.resp, a.held = nil, nil
+	return resp
+}
+
 var errNoResponse = errors.New("grpcretry: the base RoundTripper returned neither a response nor an error")
+
+// isFreeToRepeat reports whether the request may be repeated though the server may have run it.
+func (h *httpCall) isFreeToRepeat() bool {
+	return !h.policy.AtMostOnce && h.isIdempotent() && h.body.IsReplayable()
+}
+
+func (h *httpCall) isIdempotent() bool { return roundtrip.IsIdempotent(h.httpMethod, h.req.Header) }
+
+func (h *httpCall) isKeyedWrite() bool { return roundtrip.IsKeyedWrite(h.httpMethod, h.req.Header) }
 
 func (h *httpCall) try() *failure {
 	if h.cancel != nil {
@@ -41,152 +64,120 @@ func (h *httpCall) try() *failure {
 	}
 	h.discardResponse()
 
-	timedOut, err := h.send(body)
-	switch {
+	switch err := h.send(body); {
 	case err != nil:
-		h.failed = h.failureOfError(err, timedOut)
-	case h.resp.StatusCode >= http.StatusBadRequest:
+		h.failed = h.failureOfError(err)
+	case h.latest.resp.StatusCode >= http.StatusBadRequest:
 		h.failed = h.failureOfStatus()
 	default:
 		h.failed = nil
 	}
+	h.tellHost()
 	return h.failed
 }
 
-// send sets h.resp, or returns an error that is safe to log.
-func (h *httpCall) send(body io.ReadCloser) (timedOut bool, err error) {
-	ctx, timeout := timeAttempt(h.ctx, h.policy.attemptTimeout)
-	req := h.req
-	if h.needsTrace() {
-		h.trace = new(roundtrip.Trace)
-		req = req.WithContext(h.trace.Start(ctx, h.host, h.started))
-		req.Body = body
+// send makes an attempt, and records it in h.latest.
+func (h *httpCall) send(body io.ReadCloser) (err error) {
+	h.latest = httpAttempt{reached: true}
+	a, req := &h.latest, h.req
+	trace := h.prepare(body)
+	if trace != nil {
+		req = &trace.Request
 	}
 
 	var resp *http.Response
 	if h.policy.AtMostOnce {
-		resp, err = roundtrip.SendOnce(h.base, req) //nolint:bodyclose // It is kept in h.resp.
+		resp, err = roundtrip.SendOnce(h.transport.base, req) //nolint:bodyclose // It is kept in h.latest.
 	} else {
-		resp, err = h.base.RoundTrip(req) //nolint:bodyclose // It is kept in h.resp.
+		resp, err = h.transport.base.RoundTrip(req) //nolint:bodyclose // It is kept in h.latest.
+	}
+	if trace != nil {
+		a.progress = trace.Progress()
+		a.reached = h.host.noteProgress(a.progress)
 	}
 	switch {
 	case err != nil:
-		return timeout.stop(roundtrip.Redact(err))
+		return err
 	case resp == nil:
-		return timeout.stop(roundtrip.Redact(errNoResponse))
+		return errNoResponse
 	case resp.Body == nil: // as a test's stub may leave it
 		resp.Body = http.NoBody
-	}
-	if timeout != nil {
-		roundtrip.AfterClose(resp, timeout.cancel)
 	}
 	if resp.Request != nil && resp.Request.URL == h.req.URL { // our copy, whose context may end
 		resp.Request = h.req
 	}
-	h.resp = resp
+	a.resp = resp
+	return nil
+}
 
-	if draining := resp.Close && h.trace.Reused(); !draining {
+// prepare returns the trace of the attempt in progress, or nil if the caller's request
+// can go as it is.
+func (h *httpCall) prepare(body io.ReadCloser) *roundtrip.Trace {
+	ctx, p, isRetry := h.ctx, h.policy, h.failed != nil
+	switch {
+	case isRetry || h.host.isWatched(h.started) || p.attemptTimeout > 0:
+		h.latest.ctx = roundtrip.NewContext(ctx, p.attemptTimeout)
+		ctx = h.latest.ctx
+	case p.callTimeout > 0: // the request needs the call's context
+	case p.isObserved() || p.classifier != nil: // they are given the peer
+	case !h.isFreeToRepeat() || h.isKeyedWrite(): // it matters whether it was sent, or sent twice
+	default:
+		return nil
+	}
+	trace := roundtrip.NewTrace(ctx, h.req, h.host, h.started)
+	trace.Request.Body = body
+	if isRetry && !h.transport.isPlain {
+		trace.Request.Header = h.header.Copy()
+	}
+	return trace
+}
+
+// tellHost passes on what the latest attempt shows of the host.
+func (h *httpCall) tellHost() {
+	a, f := &h.latest, h.failed
+	isRetryable := f != nil && f.Retryable
+	if isRetryable {
+		h.host.noteFailure(f.Ended)
+	}
+	if !a.reached && (f == nil || f.Answered) {
+		h.target = nil // the call ends here, and the budget must not count it as answered
+	}
+	if !a.reached || a.resp == nil {
+		return
+	}
+	if isDraining := a.resp.Close && a.progress.Reused; !isDraining {
 		h.host.Connected(h.started)
 	}
-	if resp.StatusCode < http.StatusInternalServerError && resp.StatusCode != http.StatusTooManyRequests {
+	if !isRetryable && a.resp.StatusCode < http.StatusInternalServerError {
 		h.host.Served(h.method, h.started)
 	}
-	return false, nil
 }
 
-// needsTrace is false if the caller's request can go as it is. A trace and the
-// copy that carries it would be most of the cost of a success.
-func (h *httpCall) needsTrace() bool {
-	p := h.policy
-	wantsPeer := p.isObserved() || p.classifier != nil
-	return h.failed != nil || !h.isFreeToRepeat() || h.host.IsDown() || wantsPeer || p.callTimeout > 0 || p.attemptTimeout > 0
-}
-
-// isFreeToRepeat reports whether a retry needs no proof that the request was unsent.
-func (h *httpCall) isFreeToRepeat() bool {
-	return !h.policy.AtMostOnce && roundtrip.IsIdempotent(h.httpMethod, h.req.Header) && h.body.IsReplayable()
-}
-
-func (h *httpCall) failureOfError(err error, timedOut bool) *failure {
-	dialFailed := h.trace.NeverConnected() || h.isFreeToRepeat() && roundtrip.IsDialError(err)
-	f := &failure{Attempt: Attempt{Err: err}, timedOut: timedOut}
-	f.Unsent = dialFailed || roundtrip.WasExcludedByGoAway(err)
-	f.Unrepeatable = !roundtrip.IsIdempotent(h.httpMethod, h.req.Header)
-	if h.complete(f); f.Retryable && dialFailed {
-		f.outage = h.host.Unreachable(&h.policy.Policy, &f.Failure)
-	}
-	return f
-}
-
-func (h *httpCall) failureOfStatus() *failure {
-	resp, code := h.resp, h.resp.StatusCode
-	delay, hasDelay := roundtrip.RetryAfter(resp.Header)
-	f := &failure{Attempt: Attempt{Err: &UpstreamError{Code: code, RetryAfter: delay}}}
-	f.Unrepeatable = code != http.StatusTooManyRequests && !roundtrip.IsIdempotent(h.httpMethod, h.req.Header)
-	f.beforeWait = func() { roundtrip.ReadAhead(resp) }
-	if h.policy.classifier != nil {
-		f.Header = metadata.MD{}
-		for name, values := range resp.Header {
-			f.Header.Append(name, values...)
-		}
-	}
-	h.complete(f)
-	f.Header = nil // not for observers: it may hold cookies and URLs
-
-	if f.Retryable && !hasDelay && (code == http.StatusBadGateway || code == http.StatusServiceUnavailable) {
-		f.outage = h.host.NoBackend(h.method, &h.policy.Policy, &f.Failure)
-	}
-	return f
-}
-
-// complete fills in what errors and statuses have in common, and has f classified.
-func (h *httpCall) complete(f *failure) {
-	f.Method, f.Number, f.Peer = h.httpMethod, h.state.Attempts, h.trace.Peer()
-	// A write that may have run ends on ErrMaybeSent, which says more than ErrCommitted.
-	maybeSent := (f.Unrepeatable || h.policy.AtMostOnce) && !f.Unsent
-	f.Committed = !maybeSent && !h.body.TakeBack(f.Unsent)
-	h.examine(f, time.Now())
-}
-
-// cannotReplay ends the call on the previous attempt, since GetBody has failed.
-func (h *httpCall) cannotReplay(err error) *failure {
-	f := h.failed
-	f.Committed, h.state.Attempts = true, f.Number
-	f.Err = roundtrip.Redact(fmt.Errorf("%w, and then GetBody failed: %w", revealed(f.Err), err))
-	return f
-}
-
-// result hands the caller the last response, if there is one that it still wants.
+// result hands the caller the last response, if there is one that it should have.
 func (h *httpCall) result(err error) (*http.Response, error) {
-	if resp := h.resp; resp != nil && (h.failed == nil || h.failed.Interrupted == nil) {
+	a, f := &h.latest, h.failed
+	if a.resp != nil && (f == nil || f.Interrupted == nil && !f.MayBeRunning) {
+		resp := a.takeResponse()
+		if a.ctx != nil {
+			a.ctx.Resume()
+			roundtrip.AfterClose(resp, a.ctx.Cancel)
+		}
 		roundtrip.AfterClose(resp, h.cancelCall)
-		h.resp, h.cancelCall = nil, nil
+		a.ctx, h.cancelCall = nil, nil
 		return resp, nil
 	}
-	if _, gaveUp := errors.AsType[*Error](err); !gaveUp && h.failed != nil && h.failed.Interrupted != nil {
-		err = interruptedBy(h.failed.Interrupted, revealed(h.failed.Err)) // with the text of a context's cause
+	if _, gaveUp := errors.AsType[*Error](err); !gaveUp && f != nil && f.Interrupted != nil {
+		err = interruptedBy(f.Interrupted, revealed(f.Err)) // err again, but with the base's own words
 	}
 	return nil, roundtrip.ShowTimeout(revealed(err))
 }
 
-// revealed undoes the redaction of a call's error. Observers may still hold err.
-func revealed(err error) error {
-	switch e := err.(type) { //nolint:errorlint // Only the outermost is this call's own.
-	case *roundtrip.Error:
-		return e.Cause
-	case *Error:
-		if last, ok := e.Last.(*roundtrip.Error); ok { //nolint:errorlint // Likewise.
-			return &Error{Reason: e.Reason, Attempts: e.Attempts, Last: last.Revealed()}
-		}
-	}
-	return err
-}
-
+// discardResponse frees what is left of the latest attempt.
 func (h *httpCall) discardResponse() {
-	if h.resp != nil {
-		roundtrip.Discard(h.resp)
-		h.resp = nil
+	if resp := h.latest.takeResponse(); resp != nil { //nolint:bodyclose // Discard closes it.
+		roundtrip.Discard(resp)
 	}
+	h.latest.ctx.Cancel()
 }
 
 // cleanUp frees what the caller was not given, even after a panic.

@@ -179,6 +179,91 @@ func TestTransportHasOneBudgetForEachHost(t *testing.T) {
 	})
 }
 
+func TestAHostIsASchemeANameAndAPort(t *testing.T) {
+	for _, c := range []struct {
+		failing, other string
+		same           bool
+	}{
+		{"https://example.com", "https://example.com:443", true},
+		{"http://example.com:80", "http://example.com", true},
+		{"https://example.com", "http://example.com", false},
+		{"https://example.com:8443", "http://example.com:8443", false},
+		{"https://example.com", "https://example.com:80", false},
+		{"http://example.com", "unix://example.com", false},
+	} {
+		runInSynctest(t, fmt.Sprint(c), func(t *testing.T) {
+			attempts := 0
+			client := &http.Client{Transport: mustNew(t).Transport(roundTripperFunc(func(*http.Request) (*http.Response, error) {
+				attempts++
+				return &http.Response{StatusCode: http.StatusInternalServerError}, nil
+			}))}
+			for _, url := range append(slices.Repeat([]string{c.failing}, 40), c.other) {
+				req, err := http.NewRequest(http.MethodGet, url, nil)
+				require.NoError(t, err)
+				attempts = 0
+				fetch(client, req)
+			}
+			assert.Equal(t, map[bool]int{true: 1, false: 3}[c.same], attempts)
+		})
+	}
+}
+
+func TestAnAnswerFromACacheIsNoNewsOfTheHost(t *testing.T) {
+	// load makes 20 requests a second for 30 s. It returns what they cost the host, and
+	// how long the last one took.
+	load := func(t *testing.T, fault http.HandlerFunc, cached int) (cost int, took time.Duration) {
+		s := newWorkingSite(t, false, slices.Repeat(play(fault), 10_000))
+		s.client.Transport = s.retrier.Transport(roundTripperFunc(func(req *http.Request) (*http.Response, error) {
+			if req.Method == http.MethodHead {
+				return &http.Response{StatusCode: cached}, nil
+			}
+			return s.base.RoundTrip(req)
+		}))
+		if fault == nil {
+			s.stop()
+		}
+		var calls sync.WaitGroup
+		for range 600 {
+			calls.Go(func() { s.get() })
+			time.Sleep(50 * ms)
+			for range min(cached, 5) {
+				assert.Equal(t, cached, fetch(s.client, newRequest(t.Context(), "HEAD", nil)).code)
+			}
+		}
+		start := time.Now()
+		s.get()
+		took = time.Since(start)
+		calls.Wait()
+		_, refused := s.Dials()
+		return refused + len(s.arrivals.all()), took
+	}
+	for name, fault := range map[string]http.HandlerFunc{"dead": nil, "no backend": reply502, "failing": reply500} {
+		var costWithNoCache int
+		runInSynctest(t, name+", no cache", func(t *testing.T) { costWithNoCache, _ = load(t, fault, 0) })
+		for _, cached := range []int{200, 404} {
+			runInSynctest(t, fmt.Sprint(name, ", cached ", cached), func(t *testing.T) {
+				cost, took := load(t, fault, cached)
+				assert.InEpsilon(t, costWithNoCache, cost, 0.05)
+				assert.Equal(t, 300*ms, took)
+			})
+		}
+	}
+	runInSynctest(t, "but any answer is, from a base that does not trace", func(t *testing.T) {
+		s := newWorkingSite(t, false, nil)
+		s.client.Transport = s.retrier.Transport(roundTripperFunc(func(req *http.Request) (*http.Response, error) {
+			return s.base.RoundTrip(req.WithContext(t.Context()))
+		}))
+		s.stopFor(150 * ms)
+		var calls sync.WaitGroup
+		for range 50 {
+			calls.Go(func() { assert.Equal(t, gotOK, s.get()) })
+		}
+		calls.Wait()
+		assert.Less(t, time.Since(s.start), 400*ms)
+		s.saw(51)
+	})
+}
+
 func TestManyHostsLeaveBoundedMemory(t *testing.T) {
 	liveBytes := func() int64 {
 		var stats runtime.MemStats

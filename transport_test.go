@@ -42,8 +42,9 @@ func writeFrame(frame ...byte) http.HandlerFunc {
 }
 
 var (
-	refuseFirstStream  = writeFrame(0, 0, 4, 3, 0, 0, 0, 0, 1, 0, 0, 0, 7)
-	excludeFirstStream = writeFrame(0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+	refuseFirstStream   = writeFrame(0, 0, 4, 3, 0, 0, 0, 0, 1, 0, 0, 0, 7)
+	excludeFirstStream  = writeFrame(0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+	excludeLaterStreams = writeFrame(0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0)
 )
 
 func TestTransportRetriesByStatus(t *testing.T) {
@@ -81,7 +82,9 @@ func TestTransportRepeatsOnlyWhatIsSafe(t *testing.T) {
 			eachHTTPVersion(t, fmt.Sprintf("%v after %s", c, name), func(t *testing.T, http2 bool) {
 				s := newSite(t, http2, play(fault), grpcretry.AtMostOnce(c.atMostOnce))
 				req := newRequest(t.Context(), c.method, strings.NewReader("order"))
-				req.Header.Set("Idempotency-Key", c.key)
+				if c.key != "" {
+					req.Header.Set("Idempotency-Key", c.key)
+				}
 				got := fetch(s.client, req)
 				if strings.Contains(c.retried, name) {
 					assert.Equal(t, gotOK, got)
@@ -175,11 +178,9 @@ func TestTransportRetriesAWriteOnlyOnProofThatItWasUnsent(t *testing.T) {
 		s = newSite(t, false, play(reply200, func(_ http.ResponseWriter, req *http.Request) {
 			go s.Stop()
 			keepSilent(nil, req)
-		}))
+		}), grpcretry.AtMostOnce(true))
 		s.get()
-		req := newRequest(t.Context(), "POST", strings.NewReader("order"))
-		req.Header.Set("X-Idempotency-Key", "k") // which only net/http heeds
-		assertReason(t, fetch(s.client, req).err, grpcretry.ErrMaybeSent, 1)
+		assertReason(t, s.get().err, grpcretry.ErrMaybeSent, 1)
 		s.saw(2)
 	})
 }
@@ -191,6 +192,9 @@ func TestTransportObeysRetryAfter(t *testing.T) {
 		retry  time.Duration // zero for none
 	}{
 		"seconds":               {[]string{"Retry-After", "3"}, 3 * time.Second},
+		"a fraction":            {[]string{"Retry-After", "1.5"}, 1500 * ms},
+		"not a number":          {[]string{"Retry-After", "Inf"}, 100 * ms},
+		"two points":            {[]string{"Retry-After", "1.5.1"}, 100 * ms},
 		"a date":                {[]string{"Retry-After", epoch + "4 GMT"}, 4 * time.Second},
 		"a date, with no Date":  {[]string{"Retry-After", epoch + "4 GMT", "Date", ""}, 4 * time.Second},
 		"a clock that is ahead": {[]string{"Retry-After", epoch + "9 GMT", "Date", epoch + "7 GMT"}, 2 * time.Second},
@@ -214,6 +218,50 @@ func TestTransportObeysRetryAfter(t *testing.T) {
 	}
 }
 
+func TestAClassifierMaySetRetryAfter(t *testing.T) {
+	inTwoSeconds := grpcretry.WithClassifier(func(a grpcretry.Attempt) grpcretry.Class {
+		if upstream, ok := errors.AsType[*grpcretry.UpstreamError](a.Err); ok {
+			upstream.RetryAfter = 2 * time.Second
+		}
+		return grpcretry.Retryable
+	})
+	runInSynctest(t, "in place of the header's", func(t *testing.T) {
+		s := newSite(t, false, play(reply(429, "", "Retry-After", "3600")), inTwoSeconds)
+		assert.Equal(t, gotOK, s.get())
+		s.sawAt(0, 2*time.Second)
+	})
+	runInSynctest(t, "and a 503 is then no missing backend", func(t *testing.T) {
+		busy := reply(503, "")
+		s := newWorkingSite(t, false, play(busy, busy, busy), inTwoSeconds)
+		assert.Equal(t, 503, s.get().code)
+		s.sawAt(0, 0, 2*time.Second, 4*time.Second)
+	})
+}
+
+func TestAnEndedContextKeepsItsCause(t *testing.T) {
+	// As in an errgroup, the cause is the failure of another call.
+	cause := fmt.Errorf("a sibling: %w", context.DeadlineExceeded)
+	for name, after := range map[string]time.Duration{"before the call": 0, "in a wait": 50 * ms} {
+		runInSynctest(t, name, func(t *testing.T) {
+			events, observer := observe()
+			s := newSite(t, false, play(hangUp), observer)
+			ctx, cancel := context.WithCancelCause(t.Context())
+			time.AfterFunc(after, func() { cancel(cause) })
+			synctest.Wait()
+			err := fetch(s.client, newRequest(ctx, "GET", nil)).err
+			assert.ErrorIs(t, err, cause)
+			assert.ErrorIs(t, err, context.Canceled)
+			assert.Equal(t, codes.Canceled, status.Code(err))
+			if after == 0 {
+				s.saw(0)
+			} else {
+				s.saw(1)
+				assert.Equal(t, context.Canceled, events.all()[1].Reason)
+			}
+		})
+	}
+}
+
 func TestTransportStopsWithItsCaller(t *testing.T) {
 	errLeft := errors.New("the user left")
 	for name, fault := range map[string]http.HandlerFunc{"in an attempt": keepSilent, "in a wait": reply500} {
@@ -223,8 +271,9 @@ func TestTransportStopsWithItsCaller(t *testing.T) {
 			time.AfterFunc(50*ms, func() { cancel(errLeft) })
 			err := fetch(s.client, newRequest(ctx, "GET", nil)).err
 			assert.ErrorIs(t, err, context.Canceled)
-			if name == "in an attempt" && !http2 { // where net/http gives the cause
-				assert.ErrorContains(t, err, errLeft.Error())
+			if name == "in a wait" || !http2 { // net/http itself gives no cause for HTTP/2
+				assert.ErrorIs(t, err, errLeft)
+				assert.Equal(t, 1, strings.Count(err.Error(), errLeft.Error()), "%v", err)
 			}
 			assert.False(t, os.IsTimeout(err))
 			assert.Equal(t, 50*ms, time.Since(s.start))

@@ -24,8 +24,20 @@ type Error struct {
 
 // Redact gives cause a text from a fixed vocabulary. Its own may quote the URL, a
 // header or the server's bytes, and no search for those could be sure to find them all.
-func Redact(cause error) *Error {
-	e := &Error{Cause: cause, text: describe(cause)}
+func Redact(cause error) *Error { return withText(cause, describe(cause)) }
+
+// RedactRequest is [Redact] for a cause that holds a failed request, whose method,
+// scheme and host it names.
+func RedactRequest(cause error, request *url.Error) *Error {
+	subject := request.Op
+	if u, err := url.Parse(request.URL); err == nil && u.Host != "" {
+		subject += " " + u.Scheme + "://" + u.Host
+	}
+	return withText(cause, subject+": "+describe(request.Err))
+}
+
+func withText(cause error, text string) *Error {
+	e := &Error{Cause: cause, text: text}
 	if st, ok := status.FromError(cause); ok { // as from a base that gets its tokens by gRPC
 		redacted := st.Proto()
 		redacted.Message = e.text
@@ -56,13 +68,6 @@ func (e *Error) Unwrap() []error {
 
 func isLost(err error) bool { return lost.Connection(&url.Error{Err: err}) }
 
-// IsDialError reports whether err ends in a failed dial. That is no proof that the
-// request was unsent: the dial may have been for net/http's own retry.
-func IsDialError(err error) bool {
-	op, _ := errors.AsType[*net.OpError](err)
-	return op != nil && (op.Op == "dial" || op.Op == "proxyconnect")
-}
-
 func describe(err error) string {
 	for _, known := range []error{context.Canceled, errNoAnswer} {
 		if errors.Is(err, known) {
@@ -81,6 +86,8 @@ func describe(err error) string {
 	switch {
 	case isTimeout(err):
 		return "timed out"
+	case isLost(err) && lost.WhileConnecting(err):
+		return "could not connect"
 	case isLost(err):
 		return "connection lost"
 	}

@@ -30,7 +30,8 @@ func SendOnce(base http.RoundTripper, req *http.Request) (*http.Response, error)
 		AfterClose(resp, release)
 		return resp, nil
 	}
-	if release(); errors.Is(context.Cause(ctx), errNoAnswer) {
+	release()
+	if errors.Is(context.Cause(ctx), errNoAnswer) {
 		err = errNoAnswer
 	}
 	return resp, err
@@ -56,9 +57,10 @@ func stopSecondWrite(cancel context.CancelCauseFunc) *httptrace.ClientTrace {
 		WroteHeaderField: func(string, []string) {
 			mu.Lock()
 			defer mu.Unlock()
+			unanswered = true
 			// HTTP/2 heeds the cancellation and does not get here. HTTP/1 fills its
 			// buffer regardless, for a connection that no other request is using.
-			if unanswered = true; second != nil {
+			if second != nil {
 				_ = second.Close()
 			}
 		},
@@ -73,6 +75,5 @@ func stopSecondWrite(cancel context.CancelCauseFunc) *httptrace.ClientTrace {
 // WasExcludedByGoAway reports whether an HTTP/2 server, in closing the connection,
 // said that it never took up the request. net/http has no type for that.
 func WasExcludedByGoAway(err error) bool {
-	e, ok := errors.AsType[*Error](err)
-	return ok && strings.HasPrefix(e.Cause.Error(), "http2: Transport: cannot retry err [http2: Transport received Server's graceful shutdown GOAWAY]")
+	return strings.HasPrefix(err.Error(), "http2: Transport: cannot retry err [http2: Transport received Server's graceful shutdown GOAWAY]")
 }

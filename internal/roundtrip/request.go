@@ -24,7 +24,8 @@ func (b *RequestBody) IsReplayable() bool { return !hasBody(b.req) || b.req.GetB
 // Next returns the body for an attempt. After the first, it needs [RequestBody.TakeBack].
 func (b *RequestBody) Next() (io.ReadCloser, error) {
 	isRetry := b.taken
-	switch b.taken = true; {
+	b.taken = true
+	switch {
 	case !b.IsReplayable():
 		b.loan = &loan{body: b.req.Body}
 		return b.loan, nil

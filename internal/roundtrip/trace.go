@@ -3,6 +3,7 @@ package roundtrip
 import (
 	"context"
 	"net"
+	"net/http"
 	"net/http/httptrace"
 	"sync"
 	"time"
@@ -11,65 +12,74 @@ import (
 // A Host hears of a new connection as soon as it is made, since the answer may be slow.
 type Host interface{ Connected(started time.Time) }
 
-// Trace follows one attempt through net/http. A nil Trace knows nothing.
-type Trace struct {
-	hooks httptrace.ClientTrace
+// Progress is how far an attempt got. One attempt can use several connections, because
+// net/http resends some requests itself, and a base may make requests of its own.
+// It is all zero for a base that does not support httptrace.
+type Progress struct {
+	Connecting bool // a connection was asked for, and has not come
+	Connected  bool // a connection came, at any time
+	Answered   bool // a response began, at any time
+	Resent     bool // a connection came while the request on the one before was unanswered
 
-	mu         sync.Mutex
-	wantedConn bool
-	gotConn    bool
-	conn       net.Conn
-	reused     bool
+	// Of the latest connection.
+	Reused  bool
+	conn    net.Conn
+	pending bool // no response has begun on it
 }
 
-// Start returns the context for an attempt begun at started. A trace already in ctx still runs.
-func (t *Trace) Start(ctx context.Context, host Host, started time.Time) context.Context {
+// NeverConnected proves that nothing was written. The silence of WroteHeaders would
+// not, since it may be called after RoundTrip returns.
+func (p Progress) NeverConnected() bool { return p.Connecting && !p.Connected }
+
+// Peer returns the other end of the latest connection, or nil.
+func (p Progress) Peer() net.Addr {
+	if p.conn == nil {
+		return nil
+	}
+	return p.conn.RemoteAddr()
+}
+
+// A Trace follows one attempt through net/http.
+type Trace struct {
+	// Request is the copy to send. It lives here to save an allocation.
+	Request http.Request
+	hooks   httptrace.ClientTrace
+
+	mu       sync.Mutex
+	progress Progress
+}
+
+// NewTrace follows a copy of req, for an attempt begun at started. A trace already in ctx still runs.
+func NewTrace(ctx context.Context, req *http.Request, host Host, started time.Time) *Trace {
+	t := new(Trace)
+	p := &t.progress
 	t.hooks.GetConn = func(string) {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		t.wantedConn = true
+		p.Connecting = true
 	}
 	t.hooks.GotConn = func(info httptrace.GotConnInfo) {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		if t.gotConn, t.conn, t.reused = true, info.Conn, info.Reused; !info.Reused {
+		p.Resent = p.Resent || p.pending
+		p.Connecting, p.Connected = false, true
+		p.conn, p.Reused, p.pending = info.Conn, info.Reused, true
+		if !info.Reused {
 			host.Connected(started)
 		}
 	}
-	return httptrace.WithClientTrace(ctx, &t.hooks)
+	t.hooks.GotFirstResponseByte = func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		p.Answered, p.pending = true, false
+	}
+	t.Request = *req.WithContext(httptrace.WithClientTrace(ctx, &t.hooks))
+	return t
 }
 
-// NeverConnected reports whether a connection was asked for and none came, which
-// proves that nothing was written. The silence of a RoundTripper that does not trace
-// proves nothing. Nor does that of WroteHeaders, which may come after RoundTrip returns.
-func (t *Trace) NeverConnected() bool {
-	if t == nil {
-		return false
-	}
+// Progress returns what has happened so far.
+func (t *Trace) Progress() Progress {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.wantedConn && !t.gotConn
-}
-
-// Reused reports whether the attempt's connection had carried an earlier request.
-func (t *Trace) Reused() bool {
-	if t == nil {
-		return false
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.reused
-}
-
-// Peer returns the other end of the attempt's connection, or nil.
-func (t *Trace) Peer() net.Addr {
-	if t == nil {
-		return nil
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.conn == nil {
-		return nil
-	}
-	return t.conn.RemoteAddr()
+	return t.progress
 }

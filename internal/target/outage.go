@@ -142,9 +142,6 @@ func (t *Target) Connected(started time.Time) {
 	t.connection.Load().endBy(started)
 }
 
-// IsDown reports whether the target is in an outage in which nothing can be sent.
-func (t *Target) IsDown() bool { return t.connection.Load().lasts() }
-
 // Served records that the server itself, and not a proxy, answered an attempt begun at started.
 func (t *Target) Served(method string, started time.Time) {
 	set(&t.served)

@@ -63,6 +63,13 @@ func (s *Server) Restart() {
 	}
 }
 
+// RefuseDials leaves the open connections alone, as a server that begins to shut down does.
+func (s *Server) RefuseDials() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.listener = nil
+}
+
 // Stop drops every connection and refuses new ones, as a killed process does.
 func (s *Server) Stop() {
 	s.mu.Lock()
@@ -87,7 +94,8 @@ func (s *Server) Transport() *http.Transport {
 func (s *Server) dial(ctx context.Context, network, _ string) (net.Conn, error) {
 	s.mu.Lock()
 	listener := s.listener
-	if s.dials++; listener == nil {
+	s.dials++
+	if listener == nil {
 		s.refused++
 	}
 	s.mu.Unlock()

@@ -58,6 +58,7 @@ func (c *call) emit(e Event) {
 	if c.host != nil {
 		e.Attempt.Method, e.StaticMethod, e.Target = c.httpMethod, roundtrip.IsStandardMethod(c.httpMethod), c.host.name
 	}
+	e.Attempt.Err, e.Err = redacted(e.Attempt.Err), redacted(e.Err)
 	if isForLoggers := e.Kind < 0; !isForLoggers {
 		for _, observe := range c.policy.observers {
 			observe(c.ctx, e)

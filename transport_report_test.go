@@ -92,6 +92,57 @@ func TestTransportReportsNoPathQueryOrCredentials(t *testing.T) {
 	}
 }
 
+func TestDoReportsNoPathQueryOrCredentials(t *testing.T) {
+	const address = "https://secret-user:secret-password@example.com/secret-path?secret-query"
+	get := func(ctx context.Context, s *siteRig) error {
+		req, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
+		require.NoError(t, err)
+		return fetch(s.client, req).err
+	}
+	for name, c := range map[string]struct {
+		fault http.HandlerFunc
+		wrap  func(error) error
+	}{
+		"bare":      {hangUp, func(err error) error { return err }},
+		"timed out": {keepSilent, func(err error) error { return err }},
+		"quoted":    {hangUp, func(err error) error { return fmt.Errorf("fetching %s: %w", address, err) }},
+		"joined":    {hangUp, func(err error) error { return errors.Join(down.Err, err) }},
+		"upstream":  {hangUp, func(err error) error { return &grpcretry.UpstreamError{Code: 503, Err: err} }},
+	} {
+		for _, around := range []string{"Transport", "net/http"} {
+			runInSynctest(t, name+", around "+around, func(t *testing.T) {
+				s := newSite(t, false, play(c.fault, c.fault, c.fault), grpcretry.Disable())
+				if around == "net/http" {
+					s.client.Transport = s.base
+				}
+
+				var log bytes.Buffer
+				events, observer := observe()
+				err := mustNew(t).Do(t.Context(), func(ctx context.Context) error { return c.wrap(get(ctx, s)) },
+					observer, grpcretry.WithAttemptTimeout(time.Second),
+					grpcretry.WithLogger(slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))))
+				s.saw(3)
+
+				assert.ErrorContains(t, err, "secret-query", "the caller's error is whole")
+				assert.Contains(t, log.String(), "level=WARN")
+				assert.Contains(t, log.String(), "https://example.com")
+				assert.NotContains(t, log.String(), "secret")
+				assert.NotContains(t, fmt.Sprintf("%+v", events.all()), "secret")
+				assertReason(t, events.all()[2].Err, grpcretry.ErrMaxAttempts, 3)
+			})
+		}
+	}
+	runInSynctest(t, "as the cause of a context", func(t *testing.T) {
+		events, observer := observe()
+		s := newSite(t, false, play(reply500), observer)
+		ctx, cancel := context.WithCancelCause(t.Context())
+		time.AfterFunc(50*ms, func() { cancel(&url.Error{Op: "Get", URL: address, Err: io.EOF}) })
+		assert.ErrorIs(t, get(ctx, s), io.EOF)
+		assert.NotContains(t, fmt.Sprintf("%+v", events.all()), "secret")
+		s.saw(1)
+	})
+}
+
 func TestAHandlerThatTransportFailedSaysSo(t *testing.T) {
 	for name, c := range map[string]struct {
 		script   []http.HandlerFunc

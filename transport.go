@@ -56,7 +56,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	h.httpMethod = cmp.Or(req.Method, http.MethodGet)
 	h.host = t.retrier.hosts.of(req.URL)
 	h.target = &h.host.Target
-	if !t.isPlain {
+	if !t.isPlain && len(req.Header) > 0 {
 		h.header.Save(req.Header)
 	}
 	h.isHTTPWrite = !roundtrip.IsIdempotent(h.httpMethod, req.Header)

@@ -46,10 +46,31 @@ func (h *host) noteProgress(p roundtrip.Progress) (reached bool) {
 	return !p.Connecting
 }
 
-// hosts has two maps, so that the usual schemes need no key to be built.
-type hosts struct{ https, others memo.Map[host] }
+// hosts are those of one Retrier.
+type hosts struct {
+	first         atomic.Pointer[spelledHost] // most clients have only one, so it is found without a hash
+	https, others memo.Map[host]              // two maps, so that the usual schemes need no key to be built
+}
+
+// A spelledHost is a host as a URL wrote it.
+type spelledHost struct {
+	scheme, name string
+	host         *host
+}
 
 func (hs *hosts) of(u *url.URL) *host {
+	first := hs.first.Load()
+	if first != nil && first.name == u.Host && first.scheme == u.Scheme {
+		return first.host
+	}
+	h := hs.lookUp(u)
+	if first == nil {
+		hs.first.Store(&spelledHost{strings.Clone(u.Scheme), strings.Clone(u.Host), h})
+	}
+	return h
+}
+
+func (hs *hosts) lookUp(u *url.URL) *host {
 	name := strings.ToLower(u.Host)
 	create := func() *host { return &host{name: strings.Clone(name)} }
 	switch u.Scheme {

@@ -77,7 +77,9 @@ func (r *connectRig) client(method string, opts ...connect.ClientOption) *connec
 func connectUnary(key string, opts ...connect.ClientOption) func(*testing.T, *connectRig) error {
 	return func(t *testing.T, r *connectRig) error {
 		req := connect.NewRequest(&testpb.Request{Id: 7})
-		req.Header().Set("Idempotency-Key", key)
+		if key != "" {
+			req.Header().Set("Idempotency-Key", key)
+		}
 		resp, err := r.client("Unary", opts...).CallUnary(t.Context(), req)
 		if err == nil {
 			assert.EqualValues(t, 7, resp.Msg.GetId())
@@ -140,7 +142,7 @@ func TestConnectThroughTransport(t *testing.T) {
 			r.backendAt = time.Now().Add(1500 * time.Millisecond)
 			if err := c.call(t, r); c.waitsForBackend {
 				assert.NoError(t, err)
-				assert.EqualValues(t, 1+3, r.arrivals.Load())
+				assert.EqualValues(t, 1+3+3, r.arrivals.Load(), "three ordinary attempts, then one each time the gap doubles")
 			} else {
 				assert.Equal(t, connect.CodeUnavailable, connect.CodeOf(err))
 				assert.EqualValues(t, 1+1, r.arrivals.Load())

@@ -101,7 +101,7 @@ func (d *database) stopInQuery(signal os.Signal, query, running string) interrup
 
 // insertThroughRestart asserts that Do runs an interrupted transaction once more,
 // and returns the error of the first attempt.
-func (d *database) insertThroughRestart(t *testing.T, transact transaction, interrupt interruption) error {
+func (d *database) insertThroughRestart(t *testing.T, transact transaction, interrupt interruption, opts ...grpcretry.Option) error {
 	t.Helper()
 	before := d.count("orders")
 	var results []error
@@ -114,7 +114,7 @@ func (d *database) insertThroughRestart(t *testing.T, transact transaction, inte
 		})
 		results = append(results, err)
 		return err
-	}, onFirstRetry(d.restart))
+	}, append(opts, onFirstRetry(d.restart))...)
 	if !assert.NoError(t, err) {
 		d.restart() // for the cases that follow
 	}

@@ -49,5 +49,7 @@ func TestMariaDB(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) { _ = d.insertThroughRestart(t, connect(t), interrupt) })
 	}
+	t.Run("conflicts", func(t *testing.T) { d.assertConflictsAreRetried(t, openDB(t, "mysql", source)) })
+	t.Run("a lost commit", func(t *testing.T) { d.assertLostCommitIsNotRepeated(t, openDB(t, "mysql", source), d.kill) })
 	t.Run("a mistake", func(t *testing.T) { assertMistakeIsNotRetried(t, connect(t)) })
 }

@@ -2,6 +2,7 @@ package interop
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"os"
 	"os/exec"
@@ -26,20 +27,31 @@ const (
 	crash           = syscall.SIGQUIT
 )
 
-// postgresCommand drops root's privilege, since PostgreSQL refuses to run with it.
+const postgresSleep, postgresSleeping = "SELECT pg_sleep(60)", "pg_stat_activity WHERE wait_event = 'PgSleep'"
+
 func postgresCommand(t *testing.T, program string, args ...string) []string {
 	t.Helper()
 	if inDebian, _ := filepath.Glob("/usr/lib/postgresql/*/bin/" + program); len(inDebian) > 0 {
 		program = slices.Max(inDebian)
 	}
-	command := append([]string{findProgram(t, program, "postgresql")}, args...)
+	return withoutRoot(append([]string{findProgram(t, program, "postgresql")}, args...)...)
+}
+
+// withoutRoot drops root's privilege, since PostgreSQL and PgBouncer refuse to run with it.
+func withoutRoot(command ...string) []string {
 	if os.Geteuid() != 0 {
 		return command
 	}
 	return append([]string{"setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups", "--pdeathsig=KILL"}, command...)
 }
 
-func startPostgres(t *testing.T) (d *database, source string) {
+type postgres struct {
+	*database
+	dir                  string // which any user can write to
+	source, socketSource string
+}
+
+func startPostgres(t *testing.T) *postgres {
 	t.Helper()
 	// Another user cannot enter t.TempDir.
 	dir, err := os.MkdirTemp("", "postgres")
@@ -54,15 +66,15 @@ func startPostgres(t *testing.T) (d *database, source string) {
 
 	addr := freeAddrs(t, 1)[0]
 	host, port, _ := net.SplitHostPort(addr)
-	source = "postgres://test@" + addr + "/postgres?sslmode=disable"
-	d = &database{
-		process: startProcess(t, addr, postgresCommand(t, "postgres", "-D", data, "-h", host, "-p", port, "-k", "", "-F")...),
+	source := "postgres://test@" + addr + "/postgres?sslmode=disable"
+	d := &database{
+		process: startProcess(t, addr, postgresCommand(t, "postgres", "-D", data, "-h", host, "-p", port, "-k", dir, "-F", "-c", "deadlock_timeout=20ms")...),
 		admin:   openDB(t, "postgres", source),
 	}
 	t.Cleanup(func() { d.stop(crash) }) // SIGKILL would leave its shared memory behind
 	d.waitUntilReady()
 	d.exec("CREATE TABLE orders (id int)")
-	return d, source
+	return &postgres{d, dir, source, fmt.Sprintf("host=%s port=%s user=test dbname=postgres sslmode=disable", dir, port)}
 }
 
 func pgxTransaction(source string) transaction {
@@ -82,17 +94,18 @@ func pgxTransaction(source string) transaction {
 }
 
 func TestPostgres(t *testing.T) {
-	d, source := startPostgres(t)
-	const sleep, sleeping = "SELECT pg_sleep(60)", "pg_stat_activity WHERE wait_event = 'PgSleep'"
-	throughSQL := func(driver string) func(*testing.T) transaction {
-		return func(t *testing.T) transaction { return sqlTransaction(openDB(t, driver, source)) }
+	d := startPostgres(t)
+	const sleep, sleeping = postgresSleep, postgresSleeping
+	throughSQL := func(driver string) func(*testing.T, string) transaction {
+		return func(t *testing.T, source string) transaction { return sqlTransaction(openDB(t, driver, source)) }
 	}
 
-	for driver, connect := range map[string]func(*testing.T) transaction{
-		"pgx":                    func(*testing.T) transaction { return pgxTransaction(source) },
+	for driver, connectTo := range map[string]func(t *testing.T, source string) transaction{
+		"pgx":                    func(_ *testing.T, source string) transaction { return pgxTransaction(source) },
 		"pgx under database-sql": throughSQL("pgx"),
 		"lib-pq":                 throughSQL("postgres"),
 	} {
+		connect := func(t *testing.T) transaction { return connectTo(t, d.source) }
 		for name, interrupt := range map[string]interruption{
 			"restart in a query":         d.stopInQuery(fastShutdown, sleep, sleeping),
 			"restart between statements": d.stopBetweenStatements(fastShutdown),
@@ -103,8 +116,18 @@ func TestPostgres(t *testing.T) {
 		} {
 			t.Run(driver+"/"+name, func(t *testing.T) { _ = d.insertThroughRestart(t, connect(t), interrupt) })
 		}
-		t.Run(driver+"/connecting during a shutdown", func(t *testing.T) { connectDuringShutdown(t, d, source, connect(t)) })
+		t.Run(driver+"/connecting during a shutdown", func(t *testing.T) { connectDuringShutdown(t, d.database, d.source, connect(t)) })
+		t.Run(driver+"/connecting to a Unix socket that is gone", func(t *testing.T) {
+			d.stop(fastShutdown)
+			assert.ErrorIs(t, connectOnRetry(t, connectTo(t, d.socketSource), d.restart), os.ErrNotExist)
+		})
 		t.Run(driver+"/a mistake", func(t *testing.T) { assertMistakeIsNotRetried(t, connect(t)) })
+	}
+	for _, driver := range []string{"pgx", "postgres"} {
+		t.Run(driver+"/conflicts", func(t *testing.T) { d.assertConflictsAreRetried(t, openDB(t, driver, d.source)) })
+		t.Run(driver+"/a lost commit", func(t *testing.T) {
+			d.assertLostCommitIsNotRepeated(t, openDB(t, driver, d.source), func() { d.stop(crash) })
+		})
 	}
 }
 
@@ -114,17 +137,25 @@ func connectDuringShutdown(t *testing.T, d *database, source string, transact tr
 	require.NoError(t, err)
 	defer lastClient.Close(t.Context()) //nolint:errcheck // The connection is lost by then.
 	require.NoError(t, d.cmd.Process.Signal(afterLastClient))
-	doNothing := func(func(string) error) error { return nil }
 	waitFor(t, "the shutdown to begin", func() bool { return pgxTransaction(source)(bounded(t), doNothing) != nil })
 
+	assert.ErrorContains(t, connectOnRetry(t, transact, func() {
+		d.stop(fastShutdown)
+		d.restart()
+	}), "57P03")
+}
+
+func doNothing(func(string) error) error { return nil }
+
+// connectOnRetry asserts that Do succeeds on its second attempt, before which it runs
+// restart. It returns the error of the first.
+func connectOnRetry(t *testing.T, transact transaction, restart func()) error {
+	t.Helper()
 	var results []error
 	require.NoError(t, grpcretry.Do(bounded(t), func(ctx context.Context) error {
 		results = append(results, transact(ctx, doNothing))
 		return results[len(results)-1]
-	}, onFirstRetry(func() {
-		d.stop(fastShutdown)
-		d.restart()
-	})))
+	}, onFirstRetry(restart)))
 	require.Len(t, results, 2, "attempts")
-	assert.ErrorContains(t, results[0], "57P03")
+	return results[0]
 }

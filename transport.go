@@ -29,8 +29,8 @@ import (
 // running, so it is retried, and the call ends with [ErrMaybeSent] if it is the last answer.
 //
 // Each scheme, host name and port has its own budget. If a host that has worked goes away,
-// requests wait for it as [WithReconnectWait] describes. Timeouts last until the response's
-// body is closed. Transport does not hedge, and ignores options for a method or for streams.
+// requests wait for it as [WithReconnectWait] describes. Timeouts also cover the reading
+// of the response's body. Transport does not hedge, and ignores options for a method or a stream.
 func (r *Retrier) Transport(base http.RoundTripper) http.RoundTripper {
 	if base == nil {
 		base = http.DefaultTransport

@@ -229,6 +229,28 @@ func TestTimeoutsLastUntilTheBodyIsClosed(t *testing.T) {
 	}
 }
 
+func TestABodyThatHasEndedHoldsNoContext(t *testing.T) {
+	for _, method := range []string{"GET", "HEAD"} {
+		runInSynctest(t, method, func(t *testing.T) {
+			var ctx context.Context
+			s := newSite(t, false, play(reply500))
+			s.client.Transport = s.retrier.Transport(roundTripperFunc(func(req *http.Request) (*http.Response, error) {
+				ctx = req.Context()
+				return s.base.RoundTrip(req)
+			}))
+			resp, err := s.client.Do(newRequest(t.Context(), method, nil))
+			require.NoError(t, err)
+			if method == "GET" {
+				_, err = io.ReadAll(resp.Body)
+				require.NoError(t, err)
+			}
+			assert.ErrorIs(t, ctx.Err(), context.Canceled)
+			require.NoError(t, resp.Body.Close())
+			s.saw(2)
+		})
+	}
+}
+
 func TestTransportStreamsAResponse(t *testing.T) {
 	eachHTTPVersion(t, "as it arrives", func(t *testing.T, http2 bool) {
 		s := newSite(t, http2, play(reply500, drip(200, "x", time.Second)))

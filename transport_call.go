@@ -56,7 +56,8 @@ func (h *httpCall) isKeyedWrite() bool { return roundtrip.IsKeyedWrite(h.httpMet
 
 func (h *httpCall) try() *failure {
 	if h.cancel != nil {
-		h.cancelCall, h.cancel = h.cancel, nil
+		h.cancelCall = h.cancel
+		h.cancel = nil
 	}
 	body, err := h.body.Next()
 	if err != nil {
@@ -160,9 +161,9 @@ func (h *httpCall) result(err error) (*http.Response, error) {
 		resp := a.takeResponse()
 		if a.ctx != nil {
 			a.ctx.Resume()
-			roundtrip.AfterClose(resp, a.ctx.Cancel)
+			roundtrip.AfterBody(resp, a.ctx.Cancel)
 		}
-		roundtrip.AfterClose(resp, h.cancelCall)
+		roundtrip.AfterBody(resp, h.cancelCall)
 		a.ctx, h.cancelCall = nil, nil
 		return resp, nil
 	}

@@ -34,14 +34,16 @@ type Held struct {
 // until its server or the caller's context ends it.
 func (h *Held) BeginWait() {
 	h.Context.Pause()
+	interrupt := func() {}
 	switch body := h.Response.Body; {
 	case h.Context != nil:
-		h.Response = readAhead(h.Response, h.Context.Cancel)
+		interrupt = h.Context.Cancel
 	case h.IsPlain:
-		h.Response = readAhead(h.Response, func() { _ = body.Close() })
-	case h.Response.ContentLength >= 0:
-		h.Response = readAhead(h.Response, func() {})
+		interrupt = func() { _ = body.Close() }
+	case h.Response.ContentLength < 0:
+		return
 	}
+	h.Response = readAhead(h.Response, interrupt) //nolint:bodyclose // Whoever takes h.Response closes it.
 }
 
 // readAhead returns a copy to use in place of resp, because a read may write to resp.Trailer.

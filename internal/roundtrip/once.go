@@ -27,7 +27,7 @@ func SendOnce(base http.RoundTripper, req *http.Request) (*http.Response, error)
 	*req = *req.WithContext(httptrace.WithClientTrace(ctx, stopSecondWrite(cancel)))
 	resp, err := base.RoundTrip(req)
 	if err == nil && resp != nil && resp.Body != nil {
-		AfterClose(resp, release)
+		AfterBody(resp, release)
 		return resp, nil
 	}
 	release()

@@ -5,9 +5,14 @@ import (
 	"net/http"
 )
 
-// AfterClose has release, which may be nil, called when resp's body is closed.
-func AfterClose(resp *http.Response, release func()) {
+// AfterBody has release, which may be nil, called when resp's body ends or is closed.
+// A caller that reads a body to its end and never closes it then leaks nothing.
+func AfterBody(resp *http.Response, release func()) {
 	if release == nil {
+		return
+	}
+	if resp.Body == http.NoBody {
+		release()
 		return
 	}
 	body := &releasingBody{resp.Body, release}
@@ -21,6 +26,14 @@ func AfterClose(resp *http.Response, release func()) {
 type releasingBody struct {
 	io.ReadCloser
 	release func()
+}
+
+func (b *releasingBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if err == io.EOF {
+		b.release()
+	}
+	return n, err
 }
 
 func (b *releasingBody) Close() error {

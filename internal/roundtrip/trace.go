@@ -62,8 +62,10 @@ func NewTrace(ctx context.Context, req *http.Request, host Host, started time.Ti
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		p.Resent = p.Resent || p.pending
-		p.Connecting, p.Connected = false, true
-		p.conn, p.Reused, p.pending = info.Conn, info.Reused, true
+		p.pending = true
+		p.Connecting = false
+		p.Connected = true
+		p.conn, p.Reused = info.Conn, info.Reused
 		if !info.Reused {
 			host.Connected(started)
 		}
@@ -71,7 +73,8 @@ func NewTrace(ctx context.Context, req *http.Request, host Host, started time.Ti
 	t.hooks.GotFirstResponseByte = func() {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		p.Answered, p.pending = true, false
+		p.Answered = true
+		p.pending = false
 	}
 	t.Request = *req.WithContext(httptrace.WithClientTrace(ctx, &t.hooks))
 	return t

@@ -47,10 +47,8 @@ var errNoResponse = errors.New("grpcretry: the base RoundTripper returned neithe
 
 // isFreeToRepeat reports whether the request may be repeated though the server may have run it.
 func (h *httpCall) isFreeToRepeat() bool {
-	return !h.policy.AtMostOnce && h.isIdempotent() && h.body.IsReplayable()
+	return !h.policy.AtMostOnce && !h.isHTTPWrite && h.body.IsReplayable()
 }
-
-func (h *httpCall) isIdempotent() bool { return roundtrip.IsIdempotent(h.httpMethod, h.req.Header) }
 
 func (h *httpCall) isKeyedWrite() bool { return roundtrip.IsKeyedWrite(h.httpMethod, h.req.Header) }
 

@@ -25,7 +25,7 @@ func (h *httpCall) failureOfError(err error) *failure {
 
 	couldNotConnect := h.couldNotConnect(err)
 	f.Unsent = couldNotConnect || !a.progress.Answered && roundtrip.WasExcludedByGoAway(err)
-	f.Unrepeatable = !h.isIdempotent()
+	f.Unrepeatable = h.isHTTPWrite
 	h.mayHaveRun = h.mayHaveRun || !a.progress.NeverConnected()
 	h.complete(f)
 	if f.Retryable && couldNotConnect {
@@ -57,7 +57,7 @@ func (h *httpCall) failureOfStatus() *failure {
 	f.beforeWait = h.latest.held.BeginWait
 
 	wasRefused := resp.StatusCode < http.StatusInternalServerError
-	f.Unrepeatable = !wasRefused && !h.isIdempotent()
+	f.Unrepeatable = !wasRefused && h.isHTTPWrite
 	h.mayHaveRun = h.mayHaveRun || !wasRefused || h.latest.progress.Resent
 	f.MayBeRunning = resp.StatusCode == http.StatusConflict && h.mayHaveRun && h.isKeyedWrite() && h.policy.mayRepeat()
 

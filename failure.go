@@ -65,7 +65,7 @@ func (c *call) examine(f *failure, now time.Time) {
 		f.outage = c.outageOf(f)
 	}
 	if f.Answered && f.Peer != nil && c.method != "" {
-		c.target.Served(c.method, f.Started)
+		c.target.NoteServed(c.method, f.Started)
 	}
 }
 

@@ -45,9 +45,12 @@ func WithRetryCodes(c ...codes.Code) Option {
 	return setting(func(p *policy) { p.retryCodes, p.classifier = listed, nil })
 }
 
-// WithClassifier replaces [Classify]. It is called for failed attempts, from any
-// goroutine. Whatever it says, the caller's context still stops the call, and an
-// attempt that one of this package's timeouts cut short is retryable.
+// WithClassifier replaces [Classify]. It is called for each failed attempt, from any
+// goroutine. It may set the RetryAfter of an [*UpstreamError], which the retry then obeys.
+//
+// Whatever it says, the caller's context still stops the call. An attempt that one of this
+// package's timeouts cut short is always retryable, and so is the 409 that
+// [Retrier.Transport] describes.
 func WithClassifier(classify func(Attempt) Class) Option {
 	if classify == nil {
 		return invalid("WithClassifier(nil): want a function")

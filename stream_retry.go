@@ -41,7 +41,7 @@ func (s *stream) openLocked(sends replay.Buffer) (err error) {
 
 	r.stream = opened
 	s.opened = r
-	c.target.Reached()
+	c.target.NoteReached()
 	if s.cursor != nil {
 		c.started = time.Now() // the time that it took to open is not time spent open
 	}
@@ -79,7 +79,7 @@ func (s *stream) replay(r *rpc, sends replay.Buffer) {
 func (s *stream) countSuccessLocked() {
 	if c := &s.call; !s.progress.answerCounted && !s.done && !s.retrying {
 		s.progress.answerCounted = true
-		c.target.Served(c.method, c.started)
+		c.target.NoteServed(c.method, c.started)
 		c.succeeded()
 	}
 }

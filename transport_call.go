@@ -145,10 +145,10 @@ func (h *httpCall) tellHost() {
 		return
 	}
 	if isDraining := a.resp.Close && a.progress.Reused; !isDraining {
-		h.host.Connected(h.started)
+		h.host.NoteConnected(h.started)
 	}
 	if !isRetryable && a.resp.StatusCode < http.StatusInternalServerError {
-		h.host.Served(h.method, h.started)
+		h.host.NoteServed(h.method, h.started)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"os"
 	"time"
 
 	"google.golang.org/grpc/metadata"
@@ -29,6 +30,10 @@ func (h *httpCall) failureOfError(err error) *failure {
 	h.mayHaveRun = h.mayHaveRun || !a.progress.NeverConnected()
 	h.complete(f)
 	if f.Retryable && couldNotConnect {
+		// net/http redials by itself when a long poll is cut. That time was no part of the outage.
+		if dialHung := a.progress.NeverConnected() || os.IsTimeout(err); !dialHung {
+			f.Started = f.Ended
+		}
 		f.outage = h.host.Unreachable(&h.policy.Policy, &f.Failure)
 	}
 	return f
@@ -81,8 +86,7 @@ func (h *httpCall) failureOfStatus() *failure {
 func (h *httpCall) complete(f *failure) {
 	f.Method, f.Number, f.Peer = h.httpMethod, h.state.Attempts, h.latest.progress.Peer()
 	// A write that may have run ends on ErrMaybeSent, which says more than ErrCommitted.
-	maybeSent := (f.Unrepeatable || h.policy.AtMostOnce) && !f.Unsent
-	f.Committed = !maybeSent && !h.body.TakeBack(f.Unsent)
+	f.Committed = !f.IsUnsafeToRepeat(&h.policy.Policy) && !h.body.TakeBack(f.Unsent)
 	h.examine(f, time.Now())
 }
 

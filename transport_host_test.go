@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -99,6 +100,34 @@ func TestTransportWaitsForAHostThatHasWorked(t *testing.T) {
 		assertReason(t, s.post().err, grpcretry.ErrMaxAttempts, 3)
 		assert.Equal(t, 7301*ms, time.Since(s.start))
 		s.saw(3)
+	})
+	runInSynctest(t, "a long poll that is cut has not used up the window", func(t *testing.T) {
+		s := newWorkingSite(t, false, play(func(_ http.ResponseWriter, req *http.Request) { <-req.Context().Done() }))
+		time.AfterFunc(10*time.Second, func() { s.stopFor(2 * time.Second) })
+		assert.Equal(t, gotOK, s.get())
+		s.saw(3)
+	})
+	runInSynctest(t, "a request does not redial for each success on an old connection", func(t *testing.T) {
+		var dials atomic.Int32
+		transport := mustNew(t).Transport(roundTripperFunc(func(req *http.Request) (*http.Response, error) {
+			if req.Method == http.MethodDelete {
+				dials.Add(1)
+				return nil, &net.OpError{Op: "dial", Err: syscall.ECONNREFUSED}
+			}
+			time.Sleep(ms)
+			return &http.Response{StatusCode: http.StatusOK}, nil
+		}))
+		client := &http.Client{Transport: transport}
+		var others sync.WaitGroup
+		others.Go(func() {
+			for range 8000 {
+				assert.NoError(t, fetch(client, newRequest(t.Context(), http.MethodGet, nil)).err)
+			}
+		})
+		time.Sleep(10 * ms)
+		assert.ErrorIs(t, fetch(client, newRequest(t.Context(), http.MethodDelete, nil)).err, grpcretry.ErrMaxAttempts)
+		assert.InDelta(t, 70, dials.Load(), 5, "one in 100 ms")
+		others.Wait()
 	})
 	runInSynctest(t, "a hanging dial counts towards the window", func(t *testing.T) {
 		s := newWorkingSite(t, false, nil, grpcretry.WithMaxAttempts(1))

@@ -85,7 +85,7 @@ func (u *unaryCall) send(ctx context.Context, a unaryAttempt, number int, reply 
 	result.invoked = u.invoker(ctx, u.method, u.req, reply, u.cc, opts...)
 	result.timedOut, result.err = timeout.stop(result.invoked)
 	if a.wasSent() {
-		u.target.Reached()
+		u.target.NoteReached()
 	}
 	return result
 }
@@ -93,7 +93,7 @@ func (u *unaryCall) send(ctx context.Context, a unaryAttempt, number int, reply 
 // noteAnswer records that the server is at work, unless a cache, say, answered in its place.
 func (u *unaryCall) noteAnswer(a unaryAttempt) {
 	if a.wasSent() {
-		u.target.Served(u.method, u.started)
+		u.target.NoteServed(u.method, u.started)
 	}
 }
 

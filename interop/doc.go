@@ -1,7 +1,8 @@
-// Package interop tests grpcretry against etcd, grpc-js, three proxies and two SQL
-// servers, each a real process on 127.0.0.1. On Debian, from this directory:
+// Package interop tests grpcretry against etcd, grpc-js, three proxies, two SQL servers
+// and PgBouncer, each a real process on 127.0.0.1. It also runs real HTTP clients over
+// Transport. On Debian, from this directory:
 //
-//	apt-get install -y --no-install-recommends etcd-server nginx haproxy postgresql mariadb-server-core
+//	apt-get install -y --no-install-recommends etcd-server nginx haproxy postgresql pgbouncer mariadb-server-core
 //	npm ci --prefix grpcjs
 //	go test -race -count=1 ./...
 //

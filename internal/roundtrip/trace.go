@@ -10,7 +10,7 @@ import (
 )
 
 // A Host hears of a new connection as soon as it is made, since the answer may be slow.
-type Host interface{ Connected(started time.Time) }
+type Host interface{ NoteConnected(started time.Time) }
 
 // Progress is how far an attempt got. One attempt can use several connections, because
 // net/http resends some requests itself, and a base may make requests of its own.
@@ -67,7 +67,7 @@ func NewTrace(ctx context.Context, req *http.Request, host Host, started time.Ti
 		p.Connected = true
 		p.conn, p.Reused = info.Conn, info.Reused
 		if !info.Reused {
-			host.Connected(started)
+			host.NoteConnected(started)
 		}
 	}
 	t.hooks.GotFirstResponseByte = func() {

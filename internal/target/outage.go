@@ -88,14 +88,14 @@ func (t *Target) Reconnecting(p *decision.Policy, f *decision.Failure, awaitRead
 	return o
 }
 
-// Unreachable is [Target.Reconnecting] for an HTTP host. [Target.Connected] ends it.
+// Unreachable is [Target.Reconnecting] for an HTTP host. [Target.NoteConnected] ends it.
 func (t *Target) Unreachable(p *decision.Policy, f *decision.Failure) *Outage {
 	o, _ := t.meet(&t.connection, p, f, decision.Outage{Kind: decision.Unreachable, Start: f.Started, Startup: !t.reached.Load()})
 	return o
 }
 
 // NoBackend is [Target.Reconnecting] for a method whose proxy has no backend for it.
-// [Target.Served] ends it.
+// [Target.NoteServed] ends it.
 func (t *Target) NoBackend(method string, p *decision.Policy, f *decision.Failure) *Outage {
 	set(&t.proxied)
 	slot := t.services.Get(serviceOf(method), func() *outageSlot { return new(outageSlot) })
@@ -132,18 +132,18 @@ func (t *Target) meet(slot *outageSlot, p *decision.Policy, f *decision.Failure,
 	return o, isNew
 }
 
-// Reached records that an attempt was sent, if only to a proxy.
-func (t *Target) Reached() { set(&t.reached) }
+// NoteReached records that an attempt was sent, if only to a proxy.
+func (t *Target) NoteReached() { set(&t.reached) }
 
-// Connected records that an HTTP host took a connection from, or answered, an attempt
+// NoteConnected records that an HTTP host took a connection from, or answered, an attempt
 // begun at started.
-func (t *Target) Connected(started time.Time) {
-	t.Reached()
+func (t *Target) NoteConnected(started time.Time) {
+	t.NoteReached()
 	t.connection.Load().endBy(started)
 }
 
-// Served records that the server itself, and not a proxy, answered an attempt begun at started.
-func (t *Target) Served(method string, started time.Time) {
+// NoteServed records that the server itself, and not a proxy, answered an attempt begun at started.
+func (t *Target) NoteServed(method string, started time.Time) {
 	set(&t.served)
 	if !t.proxied.Load() {
 		return

@@ -44,6 +44,13 @@ func skipUnlessSlow(t *testing.T) {
 	}
 }
 
+func skipIfShort(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("a load scenario")
+	}
+}
+
 // A service is a fleet, and a client that has connected to it through steer.
 type service struct {
 	*replicas.Fleet

@@ -62,6 +62,18 @@ func (f *Fleet) Stop() {
 	}
 }
 
+// restartInTurn kills each replica and starts it again, one after another, over d.
+func (f *Fleet) restartInTurn(d time.Duration) {
+	turn := d / time.Duration(len(f.Servers))
+	for _, server := range f.Servers {
+		down := min(turn/2, time.Second)
+		server.Stop()
+		time.Sleep(down)
+		server.Restart()
+		time.Sleep(turn - down)
+	}
+}
+
 // Addresses returns each replica's own address.
 func (f *Fleet) Addresses() (addresses []string) {
 	for i := range f.Servers {

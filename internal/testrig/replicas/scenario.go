@@ -92,12 +92,16 @@ func (s Scenario) Run(rate int, opts ...grpc.DialOption) (result Result, err err
 		_, err := client.Unary(ctx, &testpb.Request{})
 		return err
 	})
-	result = Result{Calls: calls.StartingFrom(Healthy), Attempts: make([]int, s.Replicas)}
-	for i, server := range fleet.Servers {
-		result.Attempts[i] = len(slices.DeleteFunc(server.Attempts(), func(a testserver.Attempt) bool { return a.At.Before(fault) }))
+	return fleet.result(calls.StartingFrom(Healthy), fault), nil
+}
+
+// result adds to the calls what the replicas have seen since the fault began.
+func (f *Fleet) result(calls scenario.Calls, fault time.Time) Result {
+	result := Result{Calls: calls, Dials: len(slices.DeleteFunc(f.Dials(), fault.After))}
+	for _, server := range f.Servers {
+		result.Attempts = append(result.Attempts, len(slices.DeleteFunc(server.Arrivals(), fault.After)))
 	}
-	result.Dials = len(slices.DeleteFunc(fleet.Dials(), fault.After))
-	return result, nil
+	return result
 }
 
 func (s Scenario) script(fault time.Time) func(int, testserver.Attempt) testserver.Step {

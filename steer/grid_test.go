@@ -1,0 +1,93 @@
+package steer_test
+
+import (
+	"os"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	_ "google.golang.org/grpc/balancer/leastrequest"
+
+	"github.com/grpcretry/grpcretry"
+	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
+	"github.com/grpcretry/grpcretry/steer"
+)
+
+var leastRequest = grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"least_request_experimental": {}}]}`)
+
+// onePoint is how much more of the calls steer may lose than round_robin.
+const onePoint = 0.01
+
+// play adds runs of the cell with the given seeds to those so far. Every balancer has the same interceptors.
+func play(t *testing.T, soFar *replicas.Result, cell replicas.Cell, balancer grpc.DialOption, seeds ...uint64) {
+	t.Helper()
+	for _, seed := range seeds {
+		synctest.Test(t, func(t *testing.T) {
+			r, err := cell.Run(seed, append(grpcretry.DialOptions(), balancer)...)
+			require.NoError(t, err)
+			soFar.Calls = append(soFar.Calls, r.Calls...)
+		})
+	}
+}
+
+func lost(r replicas.Result) float64 {
+	_, share := r.Failed()
+	return share
+}
+
+// compare asserts that steer loses no more calls than round_robin, beyond one point.
+// One run is a small sample, so a cell that misses is judged on the total of ten.
+func compare(t *testing.T, cell replicas.Cell) (ours, robin replicas.Result) {
+	t.Helper()
+	var least replicas.Result
+	play(t, &least, cell, leastRequest, 0)
+	for _, seeds := range [][]uint64{{0}, {1, 2, 3, 4, 5, 6, 7, 8, 9}} {
+		play(t, &ours, cell, steer.DialOption(), seeds...)
+		play(t, &robin, cell, roundRobin, seeds...)
+		if lost(ours) <= lost(robin)+onePoint {
+			break
+		}
+	}
+	t.Logf("of %d calls, steer lost %.1f%% (p99 %d ms), round_robin %.1f%% (%d ms), least_request %.1f%% (%d ms)", len(ours.Calls),
+		100*lost(ours), ours.Percentile(99).Milliseconds(),
+		100*lost(robin), robin.Percentile(99).Milliseconds(),
+		100*lost(least), least.Percentile(99).Milliseconds())
+	assert.LessOrEqual(t, lost(ours), lost(robin)+onePoint, "calls lost")
+	return ours, robin
+}
+
+func TestGrid(t *testing.T) {
+	skipIfShort(t)
+	// The stride shares no factor with the grid's sides, so the sample has every value of each.
+	const stride = 31
+	for i, cell := range replicas.Grid() {
+		if i%stride == 0 || os.Getenv("CI_SLOW") != "" {
+			t.Run(cell.String(), func(t *testing.T) { compare(t, cell) })
+		}
+	}
+}
+
+// A balancer that takes a slow replica for a sick one fails each of these.
+func TestSlownessIsNotSickness(t *testing.T) {
+	skipIfShort(t)
+	const quick, measured = 10 * time.Millisecond, 15 * time.Second
+	for name, cell := range map[string]replicas.Cell{
+		"far replicas are used when a peak follows a quiet time": {Trouble: replicas.Far, Replicas: 4, Load: replicas.Peak, Work: quick, Lead: 15 * time.Minute},
+		"cold replicas are warmed before a peak":                 {Trouble: replicas.Cold, Replicas: 2, Load: replicas.Peak, Work: quick, Lead: 15 * time.Minute},
+		"a quick refusal is no better than a cache miss":         {Trouble: replicas.CacheMisses, Replicas: 2, Load: 0.25, Work: 40 * time.Millisecond, Lead: time.Second},
+		"a far replica stands in for a flaky one":                {Trouble: replicas.FarAndFlaky, Replicas: 2, Load: 0.25, Work: quick, Lead: time.Minute},
+	} {
+		t.Run(name, func(t *testing.T) {
+			cell.Clients = 1
+			cell.For = measured
+			compare(t, cell)
+		})
+	}
+	t.Run("a pause does not pile calls onto the other replica", func(t *testing.T) {
+		ours, robin := compare(t, replicas.Cell{Trouble: replicas.Pausing, Replicas: 2, Clients: 1, Load: 0.8, Work: quick, Lead: 10 * time.Second, For: 2 * measured})
+		assert.LessOrEqual(t, ours.Percentile(99), robin.Percentile(99))
+	})
+}

@@ -1,7 +1,6 @@
 package steer
 
 import (
-	"math"
 	"strings"
 	"time"
 
@@ -12,21 +11,14 @@ import (
 	"github.com/grpcretry/grpcretry/internal/route"
 )
 
-const (
-	never = time.Duration(math.MaxInt64)
-	// settledStream is how long a stream must stay open to have worked, though a proxy then cuts it.
-	settledStream = 5 * time.Second
-)
+// settledStream is how long a stream must stay open to have worked, even if a proxy then cuts it.
+const settledStream = 5 * time.Second
 
-// An attempt is one pick. Its times are on the pool's clock.
-type attempt struct {
-	call    *route.Call // nil without the interceptors
-	method  *method
-	replica *replica
-	round   uint32 // the replica's, at the start
-	start   time.Duration
-	due     time.Duration // it is late after this
-}
+// The symptoms that observers and logs are told of.
+const (
+	failing = "failing"
+	hanging = "hanging"
+)
 
 // A fault is what was wrong with an attempt.
 type fault struct {
@@ -36,14 +28,86 @@ type fault struct {
 	replaceAfter time.Duration
 }
 
-const (
-	failing = "failing"
-	hanging = "hanging"
-	slow    = "slow"
-)
+// An attempt lasts from a pick until grpc reports how it ended.
+type attempt struct {
+	call    *route.Call // nil without the interceptors
+	method  *method
+	replica *replica
+	link    *link
+	round   uint32 // the replica's, at the start
+	start   time.Duration
+}
 
-// hang is the fault of an attempt that has not ended in time. Messages may have
-// come if it is a stream, since a balancer cannot see them.
+// beginAttempt counts an attempt on a replica whose link is held for it.
+func beginAttempt(r *readyReplica, m *method, call *route.Call, now time.Duration) *attempt {
+	m.started.Add(1)
+	r.loads.of(m).inFlight.Add(1)
+	r.beginProbeIfDue(now, call)
+	if !m.streams {
+		r.link.outage.beginWait(now)
+	}
+	if r.link.outage.stalled(now, 1) {
+		r.pool.replaceIfAllSick(r.replica, now)
+	}
+	return &attempt{call: call, method: m, replica: r.replica, link: r.link, round: r.round.Load(), start: now}
+}
+
+func (a *attempt) done(info balancer.DoneInfo) {
+	now, load := a.replica.pool.now(), a.replica.loads.of(a.method)
+	if code := status.Code(info.Err); code != codes.OK && code != codes.Canceled || a.failedUnreported(info) {
+		load.addError(a.method, now)
+	}
+	load.inFlight.Add(-1)
+	a.method.ended.Add(1)
+	if info.BytesSent {
+		a.judge(info, now)
+	}
+	if !a.method.streams {
+		a.link.outage.endWait()
+	}
+	a.link.release()
+}
+
+// failedUnreported spots a failure that SendMsg was the first to meet, for which
+// grpc reports no error, even in a unary call. Such an attempt has no headers,
+// so content-type is among its trailers. An empty server stream looks the same.
+func (a *attempt) failedUnreported(info balancer.DoneInfo) bool {
+	if info.Err != nil || !info.BytesSent || a.method.onlyServerStreams {
+		return false
+	}
+	return !info.BytesReceived || info.Trailer["content-type"] != nil
+}
+
+// judge records what the end of the attempt shows about its replica's health.
+func (a *attempt) judge(info balancer.DoneInfo, now time.Duration) {
+	r := a.replica
+	if a.failedUnreported(info) {
+		r.strike(a, fault{symptom: failing}, now)
+		return
+	}
+	switch status.Code(info.Err) {
+	case codes.Canceled:
+		return // the caller left, which says nothing of the replica
+	case codes.DeadlineExceeded:
+		r.strike(a, hang(a.method.streams || info.BytesReceived), now)
+		return
+	case codes.Unavailable, codes.Internal, codes.DataLoss:
+		if !a.method.streams || now-a.start < settledStream {
+			r.strike(a, failure(status.Convert(info.Err)), now)
+			return
+		}
+	case codes.Unknown, codes.ResourceExhausted:
+		// These may be the caller's fault, but then every replica gives them.
+		a.link.outage.end(now)
+		r.strike(a, fault{symptom: failing}, now)
+		return
+	}
+	a.link.outage.end(now)
+	r.succeed(now, a.call)
+}
+
+// hang is the fault of an attempt whose deadline expired. A stream may have had
+// answers, since a balancer cannot see its messages.
 func hang(mayHaveAnswered bool) fault {
 	if mayHaveAnswered {
 		return fault{symptom: hanging}
@@ -61,65 +125,4 @@ func failure(st *status.Status) fault {
 	default: // healthy handlers also give these for bad requests
 		return fault{failing, longOutage}
 	}
-}
-
-// done judges the attempt by how it ended.
-func (a *attempt) done(info balancer.DoneInfo) {
-	r, now := a.replica, a.replica.pool.now()
-	r.watched.CompareAndSwap(a, nil)
-	if !info.BytesSent {
-		return
-	}
-	if info.Err == nil && !a.method.onlyServerStreams && hadNoHeaders(info) {
-		// grpc reports no error for a failure that SendMsg was the first to meet, even
-		// in a unary call. A server stream that is merely empty looks the same.
-		r.strike(a, fault{symptom: failing}, now, a.call)
-		return
-	}
-	st := status.Convert(info.Err)
-	switch code := st.Code(); code {
-	case codes.Canceled, codes.DeadlineExceeded:
-		if a.waitedInVain(code, now) {
-			r.strike(a, hang(a.method.streams || info.BytesReceived), now, a.call)
-		}
-	case codes.Unavailable, codes.Internal, codes.DataLoss:
-		if a.method.streams && now-a.start >= settledStream {
-			r.answered.Store(int64(now))
-			r.succeed(now, a.call)
-			return
-		}
-		r.strike(a, failure(st), now, a.call)
-	case codes.Unknown, codes.ResourceExhausted:
-		// These may be the caller's fault, but then every replica gives them.
-		r.answered.Store(int64(now))
-		r.strike(a, fault{symptom: failing}, now, a.call)
-	default:
-		r.answered.Store(int64(now))
-		// A refusal may skip the work, and must not make real answers look slow.
-		if !r.avoided.Load() && (code == codes.OK || now > a.due) {
-			a.method.learn(now - a.start)
-		}
-		if now > a.due {
-			r.strike(a, fault{symptom: slow}, now, a.call)
-		} else {
-			r.succeed(now, a.call)
-		}
-	}
-}
-
-// hadNoHeaders relies on content-type being a trailer only if there were no headers.
-func hadNoHeaders(info balancer.DoneInfo) bool {
-	return !info.BytesReceived || info.Trailer["content-type"] != nil
-}
-
-// waitedInVain reports whether an attempt that its caller gave up had had time enough.
-func (a *attempt) waitedInVain(code codes.Code, now time.Duration) bool {
-	if code == codes.Canceled {
-		return now > a.due
-	}
-	if patience := a.method.patience(); patience > 0 {
-		return now-a.start > patience // a timeout may be shorter than minLate
-	}
-	// There is nothing to go by, as when the replica has hung from the start.
-	return a.replica.answered.Load() == 0 && now-a.start >= time.Second
 }

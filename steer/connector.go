@@ -1,6 +1,7 @@
 package steer
 
 import (
+	"slices"
 	"sync"
 
 	"google.golang.org/grpc/balancer"
@@ -9,35 +10,29 @@ import (
 	"google.golang.org/grpc/resolver"
 )
 
-// A connector is the balancer of one replica: a pickfirst that can be replaced.
-// The old one serves until the new one is ready, so no call waits for the dial.
+// A connector is the balancer of one replica. It keeps a link to the replica, and
+// can replace it. The old link serves until the new one is ready, so no call waits for the dial.
 type connector struct {
 	parent  balancer.ClientConn
 	opts    balancer.BuildOptions
 	replica *replica
 
 	// callMu is held for calls into a pickfirst, which may call back and take stateMu.
-	callMu sync.Mutex
-	config balancer.ClientConnState
-	next   *link // the replacement, while it connects
-	closed bool
+	callMu  sync.Mutex
+	config  balancer.ClientConnState
+	next    *link   // the replacement, while it connects
+	retired []*link // replaced, but their attempts have not all ended
+	closed  bool
 
 	stateMu sync.Mutex
 	current *link  // written under both locks
 	address string // likewise
 }
 
-// A link is a pickfirst, and the ClientConn that it reports to.
-type link struct {
-	balancer.ClientConn
-	connector *connector
-	pickfirst balancer.Balancer
-	state     balancer.State // guarded by connector.stateMu
-}
-
 func newConnector(parent balancer.ClientConn, opts balancer.BuildOptions, p *pool) *connector {
 	c := &connector{parent: parent, opts: opts}
-	c.replica, c.current = p.newReplica(c.replace), c.newLink()
+	c.replica = p.newReplica(c.replace)
+	c.current = c.newLink()
 	return c
 }
 
@@ -86,6 +81,10 @@ func (c *connector) Close() {
 		c.next.pickfirst.Close()
 		c.next = nil
 	}
+	for _, l := range c.retired {
+		l.pickfirst.Close()
+	}
+	c.retired = nil
 }
 
 // replace starts to dial a new connection.
@@ -103,8 +102,7 @@ func (c *connector) replace() {
 	_ = c.next.pickfirst.UpdateClientConnState(c.config) // current has accepted it
 }
 
-func (l *link) UpdateState(state balancer.State) {
-	c := l.connector
+func (c *connector) linkChanged(l *link, state balancer.State) {
 	c.stateMu.Lock()
 	defer c.stateMu.Unlock()
 	l.state = state
@@ -115,8 +113,7 @@ func (l *link) UpdateState(state balancer.State) {
 	}
 }
 
-// finishReplacing switches to l if it is ready, and else gives it up. Closing a
-// pickfirst drains its connection, so running calls finish.
+// finishReplacing switches to l if it is ready, and else gives it up.
 func (c *connector) finishReplacing(l *link) {
 	c.callMu.Lock()
 	defer c.callMu.Unlock()
@@ -124,20 +121,35 @@ func (c *connector) finishReplacing(l *link) {
 		return
 	}
 	c.next = nil
+	unwanted := l
 	c.stateMu.Lock()
 	if l.state.ConnectivityState == connectivity.Ready {
-		c.current, l = l, c.current
+		unwanted = c.current
+		c.current = l
 		c.publishLocked()
 	}
 	c.stateMu.Unlock()
-	l.pickfirst.Close()
+	c.retired = append(c.retired, unwanted)
+	unwanted.retire()
+}
+
+// closeRetired does nothing if l is already closed.
+func (c *connector) closeRetired(l *link) {
+	c.callMu.Lock()
+	defer c.callMu.Unlock()
+	if i := slices.Index(c.retired, l); i >= 0 {
+		c.retired = slices.Delete(c.retired, i, i+1)
+		l.pickfirst.Close()
+	}
 }
 
 func (c *connector) publishLocked() {
 	state := c.current.state
 	if state.ConnectivityState == connectivity.Ready {
-		c.replica.connected(c.address)
-		state.Picker = readyReplica{c.replica, state.Picker}
+		now := c.replica.pool.now()
+		c.current.outage.end(now)
+		c.replica.connected(c.address, now)
+		state.Picker = readyReplica{c.replica, state.Picker, c.current}
 	}
 	c.parent.UpdateState(state)
 }

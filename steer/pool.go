@@ -3,6 +3,7 @@ package steer
 import (
 	"math"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/grpcretry/grpcretry/internal/memo"
@@ -28,8 +29,9 @@ func chance(strikes int64, badShare float64) float64 {
 // A pool is the replicas of one gRPC connection. It has no goroutine or timer:
 // picks and their outcomes drive everything.
 type pool struct {
-	created time.Time
-	methods memo.Map[method]
+	created     time.Time
+	methods     memo.Map[method]
+	methodsSeen atomic.Uint32
 
 	mu       sync.Mutex
 	ready    []readyReplica
@@ -40,11 +42,11 @@ func newPool() *pool {
 	return &pool{created: time.Now(), replacer: replacer{jitter: newJitter()}}
 }
 
-// now reads the pool's clock. It is never zero, which stands for "not yet".
-func (p *pool) now() time.Duration { return time.Since(p.created) + 1 }
+// now reads the pool's clock. Every time in this package is such a reading, since that fits in an atomic.
+func (p *pool) now() time.Duration { return time.Since(p.created) }
 
 func (p *pool) method(name string) *method {
-	return p.methods.Get(name, func() *method { return newMethod(name) })
+	return p.methods.Get(name, func() *method { return newMethod(name, p.methodsSeen.Add(1)) })
 }
 
 // newReplica returns a replica that is taken to be like the rest, so that its
@@ -90,7 +92,18 @@ func (p *pool) judgeLocked(r *replica, now time.Duration, witness *route.Call) {
 			other.takeBackLocked(witness) // it no longer stands out
 		}
 	}
-	if p.replacer.allow(p.ready, now) {
+	p.replaceIfAllSickLocked(r, now)
+}
+
+// replaceIfAllSick replaces r's connection if every replica is in an outage.
+func (p *pool) replaceIfAllSick(r *replica, now time.Duration) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.replaceIfAllSickLocked(r, now)
+}
+
+func (p *pool) replaceIfAllSickLocked(r *replica, now time.Duration) {
+	if p.replacer.allowLocked(p.ready, now) {
 		logger.Warningf("Replacing the connection to %q, since every replica is sick", r.address)
 		go r.replace()
 	}

@@ -17,43 +17,41 @@ const (
 
 	// badShareWeight is the weight of the latest attempt in a replica's bad share.
 	badShareWeight = 1.0 / 16
-	// turnShiftStrikes is the run of strikes at which the rotation skips a turn.
-	turnShiftStrikes = 3
 )
 
 var lastReplicaID atomic.Uint32
 
-// A replica is the record of one endpoint. An attempt that fails or is late is a
-// strike against it, and a prompt answer clears its strikes.
+// A replica is the record of one endpoint. An attempt that fails or meets its
+// deadline is a strike against it, and a good answer clears its strikes. With too
+// many in a row it is avoided: it then gets only an occasional call, as a probe.
 //
 // A success touches only the atomic fields. It may race with a strike and lose
 // one update, which the next few attempts make good.
+//
+// Methods that can avoid a replica or take it back have a witness: the call whose
+// observers are told of the change, or nil.
 type replica struct {
 	id      uint32
 	pool    *pool
 	replace func() // starts to replace its connection
 
-	strikes  atomic.Int64
-	share    atomic.Uint64 // float64 bits; see badShare
-	answered atomic.Int64  // when it last answered, however late
-	avoided  atomic.Bool
-	probeAt  atomic.Int64
+	strikes atomic.Int64
+	share   atomic.Uint64 // float64 bits; see badShare
+	avoided atomic.Bool
+	probeAt atomic.Int64
 
 	// Each strike starts a new round, and attempts from earlier rounds cannot
 	// strike. So one pause or cut counts once, however many calls it catches.
 	round atomic.Uint32
-	// watched is the first to fall due of the attempts since the last strike or
-	// prompt answer. Watching one shows a hang long before any deadline does.
-	watched atomic.Pointer[attempt]
+
+	loads loadTable
 
 	// Guarded by pool.mu.
 	address      string
 	symptom      string // of the last strike
-	struckAt     time.Duration
 	avoidedAt    time.Duration
 	probesPassed int
 	probeOpen    bool // the last probe has had no outcome
-	outage       outage
 }
 
 // badShare is the share of its recent attempts that were strikes.
@@ -66,83 +64,61 @@ func (r *replica) setBadShare(share float64) {
 	r.share.Store(math.Float64bits(share))
 }
 
-func (r *replica) begin(a *attempt) {
-	a.replica, a.round, a.due = r, r.round.Load(), never
-	if patience := a.method.patience(); patience > 0 {
-		a.due = a.start + max(patience, minLate)
-		if watched := r.watched.Load(); watched == nil || a.due < watched.due {
-			r.watched.CompareAndSwap(watched, a)
-		}
-	}
+// usable reports whether r may take an attempt at the given time.
+func (r *replica) usable(at time.Duration) bool { return !r.avoided.Load() || r.probeDue(at) }
+
+func (r *replica) probeDue(at time.Duration) bool {
+	return r.avoided.Load() && at >= time.Duration(r.probeAt.Load())
 }
 
-// inUse reports whether r is free to take an attempt that is being picked. It
-// first gives a strike if the watched attempt is late.
-func (r *replica) inUse(picking *attempt) bool {
-	if a := r.watched.Load(); a != nil && picking.start > a.due && r.watched.CompareAndSwap(a, nil) {
-		r.strike(a, hang(a.method.streams), picking.start, picking.call)
-	}
-	return !r.avoided.Load()
-}
-
-// succeed notes a prompt answer. Here and below, witness is the call that is told
-// of any change, or nil.
 func (r *replica) succeed(now time.Duration, witness *route.Call) {
-	r.watched.Store(nil)
-	if !r.avoided.Load() {
-		r.strikes.Store(0)
-		r.setBadShare(r.badShare() * (1 - badShareWeight))
+	if r.avoided.Load() {
+		r.pool.mu.Lock()
+		defer r.pool.mu.Unlock()
+		r.passProbeLocked(now, witness)
 		return
 	}
-	r.pool.mu.Lock()
-	defer r.pool.mu.Unlock()
-	r.passProbeLocked(now, witness)
+	// A replica with a clean record needs no write, which every core would contend for.
+	if share := r.badShare(); share > 0 {
+		r.strikes.Store(0)
+		r.setBadShare(share * (1 - badShareWeight))
+	}
 }
 
-func (r *replica) strike(a *attempt, f fault, now time.Duration, witness *route.Call) {
+func (r *replica) strike(a *attempt, f fault, now time.Duration) {
 	if !r.round.CompareAndSwap(a.round, a.round+1) {
 		return
 	}
-	r.watched.Store(nil)
 	r.pool.mu.Lock()
 	defer r.pool.mu.Unlock()
 
-	strikes := min(r.strikes.Load()+1, maxStrikes)
-	r.strikes.Store(strikes)
-	if strikes == turnShiftStrikes {
-		a.method.shiftTurnLocked(a.start, now)
-	}
-	r.outage.note(f, now, time.Duration(r.answered.Load()), r.badShare())
+	r.strikes.Store(min(r.strikes.Load()+1, maxStrikes))
 	r.setBadShare(r.badShare()*(1-badShareWeight) + badShareWeight)
-	if f.symptom == hanging && strikes > 1 && time.Duration(r.answered.Load()) > r.struckAt {
-		f.symptom = slow // it does answer
-	}
-	r.symptom, r.struckAt, r.probesPassed, r.probeOpen = f.symptom, now, 0, false
-
+	r.symptom = f.symptom
+	r.probesPassed = 0
+	r.probeOpen = false
 	if r.avoided.Load() {
 		r.scheduleProbeLocked(now)
 	}
-	r.pool.judgeLocked(r, now, witness)
+	a.link.outage.strikeLocked(f, now)
+	r.pool.judgeLocked(r, now, a.call)
 }
 
-// claimProbe reports whether a probe has been due for at least wait, and if so
-// makes the attempt that probe.
-func (r *replica) claimProbe(a *attempt, wait time.Duration) bool {
-	due := func() bool { return a.start-wait >= time.Duration(r.probeAt.Load()) }
-	if !due() {
-		return false
+// beginProbeIfDue makes the attempt that r has just been picked for its probe.
+func (r *replica) beginProbeIfDue(now time.Duration, witness *route.Call) {
+	if !r.probeDue(now) {
+		return
 	}
 	r.pool.mu.Lock()
 	defer r.pool.mu.Unlock()
-	if !due() {
-		return false
+	if !r.probeDue(now) {
+		return
 	}
 	if r.probeOpen && r.symptom == failing {
-		r.passProbeLocked(a.start, a.call) // a stream may never do more than not fail
+		r.passProbeLocked(now, witness) // a stream that stays open shows its health only by not failing
 	}
 	r.probeOpen = true
-	r.scheduleProbeLocked(a.start)
-	return true
+	r.scheduleProbeLocked(now)
 }
 
 func (r *replica) scheduleProbeLocked(now time.Duration) {
@@ -152,7 +128,8 @@ func (r *replica) scheduleProbeLocked(now time.Duration) {
 func (r *replica) passProbeLocked(now time.Duration, witness *route.Call) {
 	r.probeOpen = false
 	r.probeAt.Store(int64(now))
-	if r.probesPassed++; r.probesPassed >= goodProbes && r.avoided.Load() {
+	r.probesPassed++
+	if r.probesPassed >= goodProbes && r.avoided.Load() {
 		r.strikes.Store(0)
 		r.setBadShare(0)
 		r.takeBackLocked(witness)
@@ -173,12 +150,12 @@ func (r *replica) takeBackLocked(witness *route.Call) {
 	witness.Report(route.Change{Replica: r.address})
 }
 
-// connected notes a new connection, which may lead to a new process.
-func (r *replica) connected(address string) {
+// connected notes a new connection. It may lead to a new process, so earlier
+// attempts no longer count against the replica, and a probe is due at once.
+func (r *replica) connected(address string, now time.Duration) {
 	r.pool.mu.Lock()
 	defer r.pool.mu.Unlock()
-	r.address, r.outage.strikes = address, 0
+	r.address = address
 	r.round.Add(1)
-	r.watched.Store(nil)
-	r.probeAt.Store(int64(r.pool.now()))
+	r.probeAt.Store(int64(now))
 }

@@ -18,13 +18,12 @@ type Call struct {
 
 	mu      sync.Mutex
 	changes []Change
-
-	trying sync.Mutex // apart from mu, so that a choice may Report
-	tried  []uint32   // replicas, the latest last
-	room   [2]uint32  // spares tried an allocation
+	tried   []uint32  // replicas, the latest last
+	room    [2]uint32 // backs tried at first, to save an allocation
 }
 
-// A resumed watch lives for days, and calls that nobody observes may inherit its context.
+// These bound a Call's memory. A resumed watch lives for days, and calls that
+// nobody observes may inherit its context.
 const (
 	maxTried   = 32
 	maxChanges = 256
@@ -33,7 +32,7 @@ const (
 // Change says that the balancer has begun to avoid a replica, or has taken it back.
 type Change struct {
 	Replica string // its address
-	Symptom string // "failing", "hanging" or "slow"; empty if it is taken back
+	Symptom string // "failing" or "hanging"; empty if it is taken back
 }
 
 type key struct{}
@@ -77,9 +76,14 @@ func (c *Call) TakeChanges() []Change {
 // Try records the replica that choose returns, given those that the call has
 // tried, the latest last. Concurrent attempts take turns, so each sees the others'
 // choices. A number must stand for one replica in the whole process.
+// A nil Call has tried none, and records nothing.
 func (c *Call) Try(choose func(tried []uint32) uint32) {
-	c.trying.Lock()
-	defer c.trying.Unlock()
+	if c == nil {
+		choose(nil)
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	if c.tried == nil {
 		c.tried = c.room[:0]
 	}

@@ -1,0 +1,79 @@
+package steer
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/grpcretry/grpcretry/internal/memo"
+)
+
+const (
+	// An error fades over errorFade. A longer fade keeps more calls from a replica
+	// that refuses them, but pushes more onto replicas that may be near their capacity.
+	errorFade = 300 * time.Millisecond
+	// An error also lasts until the method has started errorTurnovers attempts for
+	// each one in flight. Otherwise refusals would look lighter than long calls.
+	errorTurnovers = 3
+)
+
+// A load is how busy one replica is with one method: its attempts in flight, plus
+// those that recently ended in an error. Without the errors, a replica that
+// refuses quickly would look idle and attract the traffic.
+type load struct {
+	inFlight atomic.Int64
+	errors   atomic.Pointer[recentErrors] // nil once they have faded
+}
+
+// recentErrors is the weight of a load's errors when the latest one came.
+type recentErrors struct {
+	weight  float64
+	at      time.Duration
+	started int64 // the method's count of attempts
+}
+
+func (l *load) weight(m *method, now time.Duration) float64 {
+	errors := l.errors.Load()
+	left := errors.left(m, now)
+	if errors != nil && left == 0 {
+		l.errors.CompareAndSwap(errors, nil)
+	}
+	return float64(l.inFlight.Load()) + left
+}
+
+func (l *load) addError(m *method, now time.Duration) {
+	for {
+		old := l.errors.Load()
+		if l.errors.CompareAndSwap(old, &recentErrors{old.left(m, now) + 1, now, m.started.Load()}) {
+			return
+		}
+	}
+}
+
+// left returns the weight that has not faded yet.
+func (e *recentErrors) left(m *method, now time.Duration) float64 {
+	if e == nil {
+		return 0
+	}
+	faded := float64(now-e.at) / float64(errorFade)
+	if inFlight := m.inFlight(); inFlight > 0 {
+		faded = min(faded, float64(m.started.Load()-e.started)/float64(errorTurnovers*inFlight))
+	}
+	return e.weight * max(1-faded, 0)
+}
+
+const (
+	loadSlots = memo.Limit
+	pageSize  = 64
+)
+
+// A loadTable holds a replica's load for each method. The replica owns it, so it
+// goes when the replica does. It grows a page at a time, and takes no lock.
+type loadTable [loadSlots / pageSize]atomic.Pointer[[pageSize]load]
+
+func (t *loadTable) of(m *method) *load {
+	page := &t[m.slot/pageSize]
+	if page.Load() == nil {
+		page.CompareAndSwap(nil, new([pageSize]load))
+	}
+	return &page.Load()[m.slot%pageSize]
+}

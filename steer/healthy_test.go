@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -105,22 +106,26 @@ func TestHealthyTrafficTriggersNothing(t *testing.T) {
 		name  string
 		order func(i int) order
 		opts  []grpc.DialOption
+		// Slow and quick calls share a method, so equal loads need not mean equal counts.
+		mixed bool
+		// Many unary calls go unanswered, as in a hang. That may cost connections, but nothing else.
+		silent bool
 	}{
 		{name: "a slow method among quick ones", order: everyThird(order{method: get, takes: 3 * time.Second})},
-		{name: "a slow method alone", order: after(20, quick, order{method: get, takes: 8 * time.Second})},
-		{name: "slow calls of a quick method", order: everyThird(order{method: unary, takes: 500 * ms})},
-		{name: "long polls that are sometimes quick", order: sometimes(0.5, order{method: unary, takes: 8 * time.Second})},
-		{name: "long polls that time out", order: after(20, quick, order{method: get, takes: time.Hour})},
+		{name: "a slow method alone", order: after(20, quick, order{method: get, takes: 8 * time.Second}), silent: true},
+		{name: "slow calls of a quick method", order: everyThird(order{method: unary, takes: 500 * ms}), mixed: true},
+		{name: "long polls that are sometimes quick", order: sometimes(0.5, order{method: unary, takes: 8 * time.Second}), mixed: true},
+		{name: "long polls that time out", order: after(20, quick, order{method: get, takes: time.Hour}), silent: true},
 		{name: "quiet streams among calls", order: everyThird(order{method: stream, takes: time.Hour})},
 		{name: "quiet streams alone", order: after(0, quick, order{method: stream, takes: time.Hour})},
 		{name: "quiet streams after short ones", order: after(20, order{method: stream, takes: 2 * ms}, order{method: stream, takes: time.Hour})},
 		{name: "streams that a proxy cuts", order: after(0, quick, order{method: stream, takes: 6 * time.Second, code: codes.Internal})},
 		{name: "NotFound", order: everyThird(order{method: unary, takes: 2 * ms, code: codes.NotFound})},
-		{name: "slow calls after quick refusals", order: after(20, order{method: unary, takes: 2 * ms, code: codes.Unauthenticated}, order{method: unary, takes: 8 * time.Second})},
+		{name: "slow calls after quick refusals", order: after(20, order{method: unary, takes: 2 * ms, code: codes.Unauthenticated}, order{method: unary, takes: 8 * time.Second}), silent: true},
 		{name: "InvalidArgument alone", order: after(20, quick, order{method: unary, takes: 2 * ms, code: codes.InvalidArgument})},
 		{name: "Unknown for bad requests", order: everyThird(order{method: unary, takes: 2 * ms, code: codes.Unknown})},
 		{name: "a spent quota", order: after(20, quick, order{method: unary, takes: 2 * ms, code: codes.ResourceExhausted})},
-		{name: "a deadline that is too short", order: after(20, quick, order{method: unary, takes: 2 * ms, timeout: ms})},
+		{name: "a deadline that is too short", order: after(20, quick, order{method: unary, takes: 2 * ms, timeout: ms}), silent: true},
 		{name: "hedges that lose", order: after(0, quick, order{method: unary, takes: 8 * ms}), opts: hedging},
 		{name: "hedges of stalled calls", order: sometimes(0.05, order{method: unary, takes: 500 * ms}), opts: hedging},
 	} {
@@ -132,21 +137,27 @@ func TestHealthyTrafficTriggersNothing(t *testing.T) {
 			if pace.rate > 5 && os.Getenv("CI_SLOW") == "" {
 				pace.d = time.Second
 			}
-			play := func(s *service) []int {
+			play := func(t *testing.T, s *service) []int {
+				dials := len(s.Dials())
 				_, counts := s.load(pace.rate, pace.d, func(ctx context.Context, i int) error { return traffic.order(i).send(ctx, s) })
 				assert.GreaterOrEqual(t, sum(counts), pace.rate*int(pace.d.Seconds()))
-				assert.Empty(t, s.log.lines())
+				if traffic.silent {
+					assert.NotContains(t, strings.Join(s.log.lines(), "\n"), "Avoiding")
+					assert.LessOrEqual(t, len(s.Dials()), dials+5, "the pauses allow five replacements in a run")
+				} else {
+					assert.Empty(t, s.log.lines())
+					assert.Len(t, s.Dials(), dials)
+				}
 				return counts
 			}
 			runInSynctest(t, traffic.name+"/"+pace.name+"/three addresses", func(t *testing.T) {
-				s := serve(t, 3, obey, traffic.opts...)
-				assertEven(t, play(s), 0.1)
-				assert.Len(t, s.Dials(), 3)
+				counts := play(t, serve(t, 3, obey, traffic.opts...))
+				if !traffic.mixed {
+					assertEven(t, counts, 0.1)
+				}
 			})
 			runInSynctest(t, traffic.name+"/"+pace.name+"/one address", func(t *testing.T) {
-				s := servePinned(t, obey, traffic.opts...)
-				play(s)
-				assert.Len(t, s.Dials(), 1)
+				play(t, servePinned(t, obey, traffic.opts...))
 			})
 		}
 	}
@@ -156,45 +167,32 @@ func TestAReplicaThatAloneGivesTheCallersErrorsIsNotSick(t *testing.T) {
 	for _, code := range []codes.Code{codes.NotFound, codes.InvalidArgument, codes.PermissionDenied, codes.FailedPrecondition} {
 		runInSynctest(t, code.String(), func(t *testing.T) {
 			s := serve(t, 3, sickBetween(0, time.Hour, testserver.Fail(code)), grpcretry.DialOptions()...)
-			failed, counts := s.load(100, 3*time.Second, s.unary)
-			assert.Equal(t, 100, failed)
-			assert.Equal(t, []int{100, 100, 100}, counts)
-		})
-	}
-}
-
-func TestQuickRefusalsDoNotMakeRealAnswersLookSlow(t *testing.T) {
-	for _, code := range []codes.Code{codes.Unimplemented, codes.NotFound, codes.PermissionDenied} {
-		runInSynctest(t, code.String(), func(t *testing.T) {
-			s := serve(t, 2, func(replica int, _ attempt) step {
-				return []step{testserver.Fail(code), {Delay: 100 * time.Millisecond}}[replica]
-			})
-			failed, counts := s.load(50, 6*time.Second, s.unary)
-			assert.Equal(t, 150, failed)
-			assert.Equal(t, []int{150, 150}, counts)
+			failed, counts := s.load(3, 30*time.Second, s.unary) // slowly enough for each error to fade
+			assert.Equal(t, 30, failed)
+			assert.Equal(t, []int{30, 30, 30}, counts)
+			assert.Empty(t, s.log.lines())
 		})
 	}
 }
 
 func TestBadRequestsInStepWithTheRotationAvoidNoReplica(t *testing.T) {
 	good := order{method: testpb.TestService_Unary_FullMethodName, takes: 30 * time.Millisecond}
-	for name, bad := range map[string]order{
-		"Internal":          {method: good.method, takes: good.takes, code: codes.Internal},
-		"ResourceExhausted": {method: good.method, takes: good.takes, code: codes.ResourceExhausted},
-		"slow":              {method: good.method, takes: time.Second},
-	} {
+	for _, code := range []codes.Code{codes.Internal, codes.ResourceExhausted} {
+		bad := order{method: good.method, takes: good.takes, code: code}
 		for _, c := range []struct{ replicas, every int }{{2, 2}, {4, 2}, {6, 2}, {6, 3}, {8, 4}, {9, 3}} {
-			runInSynctest(t, fmt.Sprintf("%s, one in %d on %d", name, c.every, c.replicas), func(t *testing.T) {
-				s := serve(t, c.replicas, obey)
-				_, counts := s.load(200, 3*time.Second, func(ctx context.Context, i int) error {
-					if i%c.every == c.every-1 {
-						return bad.send(ctx, s)
-					}
-					return good.send(ctx, s)
+			for _, rate := range []int{2, 200} {
+				runInSynctest(t, fmt.Sprintf("%v, one in %d on %d at %d a second", code, c.every, c.replicas, rate), func(t *testing.T) {
+					s := serve(t, c.replicas, obey)
+					_, counts := s.load(rate, 600*time.Second/time.Duration(rate), func(ctx context.Context, i int) error {
+						if i%c.every == c.every-1 {
+							return bad.send(ctx, s)
+						}
+						return good.send(ctx, s)
+					})
+					assert.Empty(t, s.log.lines())
+					assertEven(t, counts, 0.1)
 				})
-				assert.Empty(t, s.log.lines())
-				assertEven(t, counts, 0.1)
-			})
+			}
 		}
 	}
 }

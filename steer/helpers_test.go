@@ -73,9 +73,9 @@ func servePinned(t *testing.T, s script, opts ...grpc.DialOption) *service {
 	return connect(t, startFleet(t, 3, s), []string{replicas.Virtual}, opts...)
 }
 
-func startFleet(t *testing.T, n int, s script) *replicas.Fleet {
+func startFleet(t *testing.T, n int, s script, opts ...grpc.ServerOption) *replicas.Fleet {
 	t.Helper()
-	fleet := replicas.Start(n, s)
+	fleet := replicas.Start(n, s, opts...)
 	t.Cleanup(fleet.Stop)
 	return fleet
 }
@@ -110,14 +110,42 @@ func (s *service) list(ctx context.Context, _ int) error {
 
 // load returns how many of its calls failed, and the attempts that each replica saw meanwhile.
 func (s *service) load(rate int, d time.Duration, call func(context.Context, int) error) (failed int, counts []int) {
+	counts = s.attemptsDuring(func() { failed, _ = replicas.Load(rate, d, call).Failed() })
+	return failed, counts
+}
+
+// attemptsDuring returns how many attempts each replica saw while run ran.
+func (s *service) attemptsDuring(run func()) []int {
 	before := s.Counts()
-	failed, _ = replicas.Result{Calls: replicas.Load(rate, d, call)}.Failed()
-	counts = s.Counts()
+	run()
+	counts := s.Counts()
 	for i := range counts {
 		counts[i] -= before[i]
 	}
-	return failed, counts
+	return counts
 }
+
+// within gives each call a shorter deadline, so that a hang becomes a strike sooner.
+func within(timeout time.Duration, call func(context.Context, int) error) func(context.Context, int) error {
+	return func(ctx context.Context, i int) error {
+		ctx, cancel := context.WithTimeout(ctx, timeout)
+		defer cancel()
+		return call(ctx, i)
+	}
+}
+
+// credentials hold up an attempt between its pick and its sending.
+type credentials struct {
+	takes time.Duration
+	err   error
+}
+
+func (c credentials) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	time.Sleep(c.takes)
+	return nil, c.err
+}
+
+func (credentials) RequireTransportSecurity() bool { return false }
 
 func healthy(int, attempt) step { return replicas.Answer }
 

@@ -68,7 +68,7 @@ func TestAResolverUpdateKeepsWhatIsKnown(t *testing.T) {
 	runInSynctest(t, "an address is added", func(t *testing.T) {
 		fleet := startFleet(t, 3, sickBetween(0, time.Hour, replicas.Fail))
 		s := connect(t, fleet, fleet.Addresses()[:2])
-		s.load(100, 200*time.Millisecond, s.unary)
+		s.load(100, 1400*time.Millisecond, s.unary)
 		state := replicas.State(s.Addresses()...)
 		state.Endpoints = append(state.Endpoints, resolver.Endpoint{}, state.Endpoints[1]) // empty and repeated ones do no harm
 		s.resolver.UpdateState(state)
@@ -104,9 +104,9 @@ func TestTheConnectionIdlesAndWakes(t *testing.T) {
 	runInSynctest(t, "with a replica avoided", func(t *testing.T) {
 		s := serve(t, 3, sickBetween(0, time.Hour, replicas.Fail), append(grpcretry.DialOptions(), grpc.WithIdleTimeout(time.Minute))...)
 		for range 3 {
-			failed, counts := s.load(100, time.Second, s.unary)
+			failed, counts := s.load(100, 2*time.Second, s.unary)
 			assert.Zero(t, failed)
-			assert.Less(t, counts[0], 10)
+			assert.Equal(t, 5, counts[0])
 			time.Sleep(3 * time.Minute)
 			assert.Equal(t, connectivity.Idle, s.conn.GetState())
 			assert.Zero(t, s.Open())
@@ -166,9 +166,9 @@ func TestItWorksByNameInAServiceConfigWithHealthChecking(t *testing.T) {
 			"loadBalancingConfig": [{"`+steer.Name+`": {}}],
 			"healthCheckConfig": {"serviceName": ""}
 		}`))
-		failed, counts := s.load(100, 500*time.Millisecond, s.unary)
+		failed, counts := s.load(100, 2*time.Second, s.unary)
 		assert.Equal(t, 5, failed)
-		assert.Equal(t, []int{5, 0, 45}, counts)
+		assert.Equal(t, []int{5, 0, 195}, counts)
 
 		time.Sleep(time.Until(start.Add(serving)))
 		synctest.Wait()

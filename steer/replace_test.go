@@ -3,6 +3,7 @@ package steer_test
 import (
 	"context"
 	"net"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -13,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
 	"github.com/grpcretry/grpcretry/internal/testrig/testpb"
@@ -74,12 +76,80 @@ func TestReplacingGoesOnUntilAHealthyServerIsReached(t *testing.T) {
 }
 
 func TestAConnectionThatHangsFromTheStartIsReplaced(t *testing.T) {
-	runInSynctest(t, "only deadlines show it", func(t *testing.T) {
+	runInSynctest(t, "one call at a time, so only deadlines show it", func(t *testing.T) {
 		s := servePinned(t, sickBetween(0, time.Hour, replicas.Hang))
-		s.load(5, 2*time.Minute, s.unary)
-		failed, counts := s.load(5, time.Second, s.unary)
-		assert.Zero(t, failed)
-		assert.Equal(t, []int{0, 5, 0}, counts)
+		failed, counts := s.load(1, 20*time.Second, within(500*time.Millisecond, s.unary))
+		assert.Equal(t, 10, failed)
+		assert.Equal(t, []int{10, 10, 0}, counts)
+	})
+	runInSynctest(t, "many calls, before any deadline", func(t *testing.T) {
+		s := servePinned(t, sickBetween(0, time.Hour, replicas.Hang))
+		failed, counts := s.load(20, 5*time.Second, s.unary)
+		assert.InDelta(t, 46, failed, 16, "1.5 to 3 s of calls")
+		assert.Equal(t, []int{failed, 100 - failed, 0}, counts)
+	})
+	runInSynctest(t, "a burst, when its deadline expires", func(t *testing.T) {
+		s := servePinned(t, sickBetween(0, time.Hour, replicas.Hang))
+		s.load(200, 100*time.Millisecond, s.unary)
+		synctest.Wait()
+		assert.Equal(t, []int{0, 1, 0}, s.inTurn(t.Context(), 1))
+	})
+}
+
+func TestABurstAfterAnIdleTimeReplacesNoConnection(t *testing.T) {
+	runInSynctest(t, "answers take 1 s", func(t *testing.T) {
+		s := servePinned(t, func(int, attempt) step { return step{Delay: time.Second} })
+		for range 3 {
+			s.load(200, 250*time.Millisecond, s.unary)
+			time.Sleep(time.Minute)
+		}
+		assert.Equal(t, []int{150, 0, 0}, s.Counts())
+	})
+}
+
+// grpc leaves such attempts hanging if their connection is shut down while a stream keeps it open.
+func TestAttemptsThatAreNotYetSentSurviveAReplacement(t *testing.T) {
+	play := func(t *testing.T, s *service) {
+		ctx, closeWatch := context.WithCancel(t.Context())
+		defer closeWatch()
+		_, err := s.Bidi(ctx)
+		require.NoError(t, err)
+
+		calls := replicas.Load(200, 7*time.Second, s.unary)
+		assert.False(t, slices.ContainsFunc(calls, func(c replicas.Call) bool { return status.Code(c.Err) == codes.DeadlineExceeded }), "a call hung")
+		assert.Equal(t, 1+len(calls), sum(s.Counts()))
+		assert.Len(t, s.Dials(), 2)
+
+		closeWatch()
+		synctest.Wait()
+		assert.Equal(t, 1, s.Open())
+	}
+	runInSynctest(t, "they wait for stream quota in a stall of 5 s", func(t *testing.T) {
+		start := time.Now()
+		fleet := startFleet(t, 2, func(replica int, a attempt) step {
+			if since := a.At.Sub(start); replica == 0 && since >= time.Second {
+				return step{Delay: 6*time.Second - since}
+			}
+			return replicas.Answer
+		}, grpc.MaxConcurrentStreams(100))
+		play(t, connect(t, fleet, []string{replicas.Virtual}))
+	})
+	runInSynctest(t, "they wait for credentials", func(t *testing.T) {
+		slow := grpc.WithPerRPCCredentials(credentials{takes: 200 * time.Millisecond})
+		play(t, servePinned(t, sickBetween(time.Second, time.Hour, replicas.Fail), slow))
+	})
+}
+
+func TestClosingTheClientClosesAReplacedConnection(t *testing.T) {
+	runInSynctest(t, "that a stream keeps open", func(t *testing.T) {
+		s := servePinned(t, sickBetween(time.Second, time.Hour, replicas.Fail))
+		_, err := s.Bidi(t.Context())
+		require.NoError(t, err)
+		s.load(100, 2*time.Second, s.unary)
+		require.Equal(t, 2, s.Open())
+		require.NoError(t, s.conn.Close())
+		synctest.Wait()
+		assert.Zero(t, s.Open())
 	})
 }
 

@@ -17,6 +17,9 @@ const (
 
 	// badShareWeight is the weight of the latest attempt in a replica's bad share.
 	badShareWeight = 1.0 / 16
+	// turnShiftStrikes is the run of strikes at which the rotation skips a turn. If
+	// every third call is a bad one, that moves them on before a replica is blamed.
+	turnShiftStrikes = 3
 )
 
 var lastReplicaID atomic.Uint32
@@ -92,7 +95,11 @@ func (r *replica) strike(a *attempt, f fault, now time.Duration) {
 	r.pool.mu.Lock()
 	defer r.pool.mu.Unlock()
 
-	r.strikes.Store(min(r.strikes.Load()+1, maxStrikes))
+	strikes := min(r.strikes.Load()+1, maxStrikes)
+	r.strikes.Store(strikes)
+	if strikes == turnShiftStrikes {
+		a.method.turn.Add(1)
+	}
 	r.setBadShare(r.badShare()*(1-badShareWeight) + badShareWeight)
 	r.symptom = f.symptom
 	r.probesPassed = 0

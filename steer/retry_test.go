@@ -109,20 +109,22 @@ func TestResumptionsGoToReplicasNotYetTried(t *testing.T) {
 
 func TestARetryPrefersATriedReplicaToAnAvoidedOne(t *testing.T) {
 	runInSynctest(t, "one of two hangs", func(t *testing.T) {
+		start := time.Now()
 		s := serve(t, 2, func(replica int, a attempt) step {
 			if replica == 0 {
 				return replicas.Hang
 			}
-			if a.Number%20 == 0 {
+			if a.At.Sub(start) > 3*time.Second && a.Number%20 == 0 {
 				return replicas.Fail
 			}
 			return replicas.Answer
 		}, grpcretry.DialOptions()...)
-		s.load(100, 10*time.Second, s.unary)
-		assert.Less(t, s.Counts()[0], 30)
-		for _, a := range s.Servers[0].Attempts() {
-			assert.Empty(t, a.Metadata.Get("grpc-previous-rpc-attempts"))
-		}
+		s.load(100, 2*time.Second, within(100*time.Millisecond, s.unary))
+		require.Len(t, s.log.lines(), 1)
+		_, counts := s.load(100, 10*time.Second, s.unary)
+		assert.Less(t, counts[0], 10)
+		assert.True(t, slices.ContainsFunc(s.Servers[1].Attempts(), isRetry))
+		assert.False(t, slices.ContainsFunc(s.Servers[0].Attempts(), isRetry))
 	})
 }
 

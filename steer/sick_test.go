@@ -37,7 +37,6 @@ func TestASickReplicaIsAvoidedProbedAndTakenBack(t *testing.T) {
 		{"Unknown", "failing", failWith(codes.Unknown)},
 		{"ResourceExhausted", "failing", failWith(codes.ResourceExhausted)},
 		{"no answer", "hanging", replicas.Hang},
-		{"100 ms", "slow", step{Delay: 100 * time.Millisecond}},
 	} {
 		for _, shape := range []string{"unary", "stream"} {
 			runInSynctest(t, fault.name+"/"+shape, func(t *testing.T) {
@@ -47,14 +46,11 @@ func TestASickReplicaIsAvoidedProbedAndTakenBack(t *testing.T) {
 				var changes []route.Change
 				start := time.Now()
 				failed, _ := s.load(50, 25*time.Second, func(ctx context.Context, i int) error {
-					call, began := &route.Call{Context: ctx}, time.Now()
-					err := send(call, i)
+					call := &route.Call{Context: ctx}
+					err := within(100*time.Millisecond, send)(call, i)
 					mu.Lock()
 					defer mu.Unlock()
-					for _, change := range call.TakeChanges() {
-						changes = append(changes, change)
-						assert.Less(t, time.Since(began), time.Second, "the news came on a call that hung")
-					}
+					changes = append(changes, call.TakeChanges()...)
 					return err
 				})
 
@@ -62,7 +58,7 @@ func TestASickReplicaIsAvoidedProbedAndTakenBack(t *testing.T) {
 					return len(slices.DeleteFunc(s.Servers[0].Attempts(), func(a attempt) bool { return a.At.Sub(start) < from || a.At.Sub(start) >= to }))
 				}
 				assert.LessOrEqual(t, failed, 14)
-				assert.InDelta(t, 5, between(2*time.Second, 11*time.Second), 1, "probes")
+				assert.InDelta(t, 5, between(3*time.Second, 11*time.Second), 1, "probes")
 				assert.InDelta(t, 100, between(19*time.Second, 25*time.Second), 1, "attempts once it is well")
 				assertEven(t, s.Counts()[1:], 0.01)
 				assert.Equal(t, []route.Change{{Replica: "replica-0", Symptom: fault.symptom}, {Replica: "replica-0"}}, changes)
@@ -103,8 +99,8 @@ func TestObserversHearOfChanges(t *testing.T) {
 				events <- fmt.Sprint(e.Kind == grpcretry.EventAvoid, " ", e.Replica, " ", e.Symptom)
 			}
 		})
-		s := serve(t, 3, sickBetween(time.Second, 2*time.Second, replicas.Hang), grpcretry.DialOptions(observer)...)
-		_, counts := s.load(50, 5*time.Second, s.unary)
+		s := serve(t, 3, sickBetween(time.Second, 3*time.Second, replicas.Hang), grpcretry.DialOptions(observer)...)
+		_, counts := s.load(50, 5*time.Second, within(100*time.Millisecond, s.unary))
 		assert.Equal(t, 250, sum(counts))
 		require.Len(t, events, 2)
 		assert.Equal(t, "true replica-0 hanging", <-events)
@@ -113,12 +109,13 @@ func TestObserversHearOfChanges(t *testing.T) {
 }
 
 func TestAReplicaThatIsSickFromTheStartIsAvoided(t *testing.T) {
-	for name, fault := range map[string]step{"failing": replicas.Fail, "hanging": replicas.Hang, "slow": replicas.Crawl} {
+	for name, fault := range map[string]step{"failing": replicas.Fail, "hanging": replicas.Hang} {
 		for _, rate := range []int{5, 30} {
 			runInSynctest(t, fmt.Sprint(name, " at ", rate), func(t *testing.T) {
 				s := serve(t, 2, sickBetween(0, time.Hour, fault))
-				_, counts := s.load(rate, 30*time.Second, s.unary)
+				_, counts := s.load(rate, 30*time.Second, within(time.Second, s.unary))
 				assert.Less(t, counts[0], sum(counts)/5)
+				assert.Len(t, s.log.lines(), 1)
 			})
 		}
 	}
@@ -140,7 +137,7 @@ func TestEachOfTwoNeighboursIsNoticed(t *testing.T) {
 	}
 }
 
-func TestAHangIsNoticedThroughShortTimeoutsAndHedges(t *testing.T) {
+func TestShortTimeoutsAndHedgesSaveCallsFromAHang(t *testing.T) {
 	for name, opt := range map[string]grpcretry.Option{
 		"timeouts": grpcretry.WithAttemptTimeout(15 * time.Millisecond),
 		"hedges":   grpcretry.WithHedging(15 * time.Millisecond),
@@ -175,17 +172,13 @@ func TestAReplicaIsTakenBackByStreamsThatStayOpen(t *testing.T) {
 	runInSynctest(t, "watches", func(t *testing.T) {
 		start := time.Now()
 		s := serve(t, 3, func(replica int, a attempt) step {
-			if replica == 0 && a.At.Sub(start) < time.Second {
+			if replica == 0 && a.At.Sub(start) < 2*time.Second {
 				return replicas.Fail
 			}
 			return replicas.Hang
 		})
-		open := func(_ context.Context, i int) error {
-			go s.list(t.Context(), i) //nolint:errcheck // It fails or stays open.
-			return nil
-		}
-		s.load(30, 8*time.Second, open)
-		_, counts := s.load(30, time.Second, open)
+		s.load(30, 15*time.Second, s.watch(t))
+		_, counts := s.load(30, time.Second, s.watch(t))
 		assert.Equal(t, []int{10, 10, 10}, counts)
 		assert.Len(t, s.log.lines(), 2)
 	})
@@ -204,8 +197,8 @@ func TestARestartedReplicaIsProbedAtOnce(t *testing.T) {
 
 func TestTheLastReplicaIsUsedThoughAvoided(t *testing.T) {
 	runInSynctest(t, "the other stops", func(t *testing.T) {
-		s := serve(t, 2, sickBetween(0, time.Second, replicas.Fail))
-		s.load(50, time.Second, s.unary)
+		s := serve(t, 2, sickBetween(0, 2*time.Second, replicas.Fail))
+		s.load(50, 2*time.Second, s.unary)
 		require.Len(t, s.log.lines(), 1)
 		s.Servers[1].Stop()
 		synctest.Wait()

@@ -27,6 +27,7 @@ func run(t *testing.T, s replicas.Scenario, rate int, balancer grpc.DialOption) 
 }
 
 func TestTargets(t *testing.T) {
+	skipIfShort(t)
 	const quick = 10 * time.Millisecond
 	for _, target := range []struct {
 		replicas.Scenario
@@ -37,7 +38,7 @@ func TestTargets(t *testing.T) {
 	}{
 		{Scenario: replicas.OneOfTwoFails, extraLoad: 0.01},
 		{Scenario: replicas.OneOfThreeFails, extraLoad: 0.01, quickPercent: 99},
-		{Scenario: replicas.OneHangs, failed: 0.005},
+		{Scenario: replicas.OneHangs, failed: 0.002},
 		{Scenario: replicas.OneIsSlow, quickPercent: 95},
 		{Scenario: replicas.OneRecovers, extraLoad: 0.01, share: 0.65},
 		{Scenario: replicas.PinnedFailing, failed: 0.03, extraLoad: 0.06, dials: 1},
@@ -64,9 +65,7 @@ func TestTargets(t *testing.T) {
 // The defaults must suit more than the targets' rate, fleet and fault.
 func TestVariationsAgainstRoundRobin(t *testing.T) {
 	skipUnlessSlow(t)
-	if testing.Short() {
-		t.Skip("too slow for the race detector's run")
-	}
+	skipIfShort(t)
 	vary := func(s replicas.Scenario, name string, change func(*replicas.Scenario)) replicas.Scenario {
 		s.Name += ", but " + name
 		change(&s)

@@ -47,10 +47,10 @@ type Fleet struct {
 }
 
 // Start returns n running replicas, which share a script.
-func Start(n int, script func(replica int, a testserver.Attempt) testserver.Step) *Fleet {
+func Start(n int, script func(replica int, a testserver.Attempt) testserver.Step, opts ...grpc.ServerOption) *Fleet {
 	f := new(Fleet)
 	for i := range n {
-		f.Servers = append(f.Servers, testserver.Start(func(a testserver.Attempt) testserver.Step { return script(i, a) }))
+		f.Servers = append(f.Servers, testserver.Start(func(a testserver.Attempt) testserver.Step { return script(i, a) }, opts...))
 	}
 	return f
 }

@@ -40,8 +40,7 @@ type attempt struct {
 
 // beginAttempt counts an attempt on a replica whose link is held for it.
 func beginAttempt(r *readyReplica, m *method, call *route.Call, now time.Duration) *attempt {
-	m.started.Add(1)
-	r.loads.of(m).inFlight.Add(1)
+	r.loads.of(m).begin(m)
 	r.beginProbeIfDue(now, call)
 	if !m.streams {
 		r.link.outage.beginWait(now)
@@ -53,12 +52,9 @@ func beginAttempt(r *readyReplica, m *method, call *route.Call, now time.Duratio
 }
 
 func (a *attempt) done(info balancer.DoneInfo) {
-	now, load := a.replica.pool.now(), a.replica.loads.of(a.method)
-	if code := status.Code(info.Err); code != codes.OK && code != codes.Canceled || a.failedUnreported(info) {
-		load.addError(a.method, now)
-	}
-	load.inFlight.Add(-1)
-	a.method.ended.Add(1)
+	now, code := a.replica.pool.now(), status.Code(info.Err)
+	inError := (code != codes.OK && code != codes.Canceled) || a.failedUnreported(info)
+	a.replica.loads.of(a.method).end(a.method, inError, now)
 	if info.BytesSent {
 		a.judge(info, now)
 	}
@@ -103,7 +99,7 @@ func (a *attempt) judge(info balancer.DoneInfo, now time.Duration) {
 		return
 	}
 	a.link.outage.end(now)
-	r.succeed(now, a.call)
+	r.succeed(a.call)
 }
 
 // hang is the fault of an attempt whose deadline expired. A stream may have had

@@ -11,9 +11,9 @@ const (
 	// An error fades over errorFade. A longer fade keeps more calls from a replica
 	// that refuses them, but pushes more onto replicas that may be near their capacity.
 	errorFade = 300 * time.Millisecond
-	// An error also lasts until the method has started errorTurnovers attempts for
-	// each one in flight. Otherwise refusals would look lighter than long calls.
-	errorTurnovers = 3
+	// Where calls take longer than that, an error lasts as long as this many of
+	// them would. Otherwise a refusal would look lighter than a real answer.
+	errorCalls = 2
 )
 
 // A load is how busy one replica is with one method: its attempts in flight, plus
@@ -26,9 +26,24 @@ type load struct {
 
 // recentErrors is the weight of a load's errors when the latest one came.
 type recentErrors struct {
-	weight  float64
-	at      time.Duration
-	started int64 // the method's count of attempts
+	weight   float64
+	at       time.Duration
+	finished int64 // the method's count then
+}
+
+func (l *load) begin(m *method) {
+	l.inFlight.Add(1)
+	m.inFlight.Add(1)
+}
+
+func (l *load) end(m *method, inError bool, now time.Duration) {
+	m.inFlight.Add(-1)
+	if inError {
+		l.addError(m, now)
+	} else {
+		m.finished.Add(1)
+	}
+	l.inFlight.Add(-1)
 }
 
 func (l *load) weight(m *method, now time.Duration) float64 {
@@ -43,7 +58,7 @@ func (l *load) weight(m *method, now time.Duration) float64 {
 func (l *load) addError(m *method, now time.Duration) {
 	for {
 		old := l.errors.Load()
-		if l.errors.CompareAndSwap(old, &recentErrors{old.left(m, now) + 1, now, m.started.Load()}) {
+		if l.errors.CompareAndSwap(old, &recentErrors{old.left(m, now) + 1, now, m.finished.Load()}) {
 			return
 		}
 	}
@@ -54,11 +69,15 @@ func (e *recentErrors) left(m *method, now time.Duration) float64 {
 	if e == nil {
 		return 0
 	}
-	faded := float64(now-e.at) / float64(errorFade)
-	if inFlight := m.inFlight(); inFlight > 0 {
-		faded = min(faded, float64(m.started.Load()-e.started)/float64(errorTurnovers*inFlight))
-	}
-	return e.weight * max(1-faded, 0)
+	byTime := e.weight * (1 - float64(now-e.at)/float64(errorFade))
+
+	// In the time that one call takes, about as many finish as are in flight.
+	inFlight := float64(m.inFlight.Load())
+	calls := float64(m.finished.Load()-e.finished) / max(inFlight, 1)
+	// The limit keeps errors from piling up while every call ends in one.
+	byCalls := min(e.weight*(1-calls/errorCalls), inFlight)
+
+	return max(byTime, byCalls, 0)
 }
 
 const (

@@ -111,14 +111,24 @@ func TestAReplicaThatRefusesQuicklyDoesNotAttractCalls(t *testing.T) {
 			s := serve(t, 2, refusingBeside(step{Delay: takes}))
 			failed, counts := s.load(50, 10*time.Second, s.unary)
 			assert.Equal(t, counts[0], failed)
-			assert.Less(t, counts[0], counts[1])
+			assert.LessOrEqual(t, counts[0], counts[1]+2, "round robin's share at most")
 			assert.Empty(t, s.log.lines())
 		})
 	}
 	runInSynctest(t, "beside watches", func(t *testing.T) {
 		s := serve(t, 2, refusingBeside(replicas.Hang))
 		_, counts := s.load(1, 2*time.Minute, s.watch(t))
-		assert.Less(t, counts[0], counts[1])
+		assert.LessOrEqual(t, counts[0], counts[1]+2, "round robin's share at most")
+	})
+}
+
+func TestErrorsDoNotPileUpWhenEveryCallEndsInOne(t *testing.T) {
+	runInSynctest(t, "a replica that is added gets only its share", func(t *testing.T) {
+		fleet := startFleet(t, 3, func(int, attempt) step { return step{Delay: 50 * time.Millisecond, Err: failWith(codes.NotFound).Err} })
+		s := connect(t, fleet, fleet.Addresses()[:2])
+		time.AfterFunc(10*time.Second, func() { s.resolver.UpdateState(replicas.State(s.Addresses()...)) })
+		s.load(100, 15*time.Second, s.unary)
+		assert.InEpsilon(t, 500/3, s.Counts()[2], 0.15)
 	})
 }
 

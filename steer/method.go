@@ -19,7 +19,8 @@ type method struct {
 	// methods would send the costly one to the same of three replicas every time.
 	turn atomic.Uint64
 
-	started, ended atomic.Int64 // attempts
+	inFlight atomic.Int64 // attempts
+	finished atomic.Int64 // attempts that ended with no error, or were cancelled
 }
 
 // newMethod returns a pool's nth method. Methods share a load only once there
@@ -33,5 +34,3 @@ func newMethod(name string, n uint32) *method {
 	m.turn.Store(uint64(rand.Uint32())) // so that a fleet does not move in step
 	return m
 }
-
-func (m *method) inFlight() int64 { return m.started.Load() - m.ended.Load() }

@@ -14,6 +14,9 @@ import (
 // if it were as good as the others: 5 strikes if they are perfect, 14 if they fail
 // three attempts in ten, and never if they fail most. A fixed count would pick on
 // replicas at random in an overload, and pile their calls onto the rest.
+//
+// The run must be as unlikely by the replica's own record. One that fails half its
+// attempts has such runs often, but the others may need the half that it serves.
 const (
 	sickBelow     = 1e-6
 	takeBackAbove = 1e-3 // the gap keeps a replica from going in and out
@@ -82,7 +85,7 @@ func (p *pool) othersLocked(r *replica) (badShare float64, ok bool) {
 // judgeLocked acts on a strike against r: it avoids r, or else takes back replicas
 // that are now no worse than the rest, and replaces r's connection if all are sick.
 func (p *pool) judgeLocked(r *replica, now time.Duration, witness *route.Call) {
-	if others, ok := p.othersLocked(r); ok && !r.avoided.Load() && chance(r.strikes.Load(), others) < sickBelow {
+	if others, ok := p.othersLocked(r); ok && !r.avoided.Load() && chance(r.strikes.Load(), max(others, r.usualShare)) < sickBelow {
 		r.avoidLocked(now, witness)
 		return
 	}

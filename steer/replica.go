@@ -10,10 +10,9 @@ import (
 
 const (
 	// An avoided replica is probed after half the time for which it has been
-	// avoided, within these bounds, and is taken back after goodProbes in a row.
+	// avoided, within these bounds.
 	minProbePause = time.Second
 	maxProbePause = 30 * time.Second
-	goodProbes    = 3
 
 	// badShareWeight is the weight of the latest attempt in a replica's bad share.
 	badShareWeight = 1.0 / 16
@@ -26,7 +25,8 @@ var lastReplicaID atomic.Uint32
 
 // A replica is the record of one endpoint. An attempt that fails or meets its
 // deadline is a strike against it, and a good answer clears its strikes. With too
-// many in a row it is avoided: it then gets only an occasional call, as a probe.
+// many in a row it is avoided: it then gets only an occasional call, as a probe,
+// until one of those is answered.
 //
 // A success touches only the atomic fields. It may race with a strike and lose
 // one update, which the next few attempts make good.
@@ -50,11 +50,11 @@ type replica struct {
 	loads loadTable
 
 	// Guarded by pool.mu.
-	address      string
-	symptom      string // of the last strike
-	avoidedAt    time.Duration
-	probesPassed int
-	probeOpen    bool // the last probe has had no outcome
+	address    string
+	usualShare float64 // its bad share before its run of strikes
+	symptom    string  // of the last strike
+	avoidedAt  time.Duration
+	probeOpen  bool // the last probe has had no outcome
 }
 
 // badShare is the share of its recent attempts that were strikes.
@@ -74,11 +74,11 @@ func (r *replica) probeDue(at time.Duration) bool {
 	return r.avoided.Load() && at >= time.Duration(r.probeAt.Load())
 }
 
-func (r *replica) succeed(now time.Duration, witness *route.Call) {
+func (r *replica) succeed(witness *route.Call) {
 	if r.avoided.Load() {
 		r.pool.mu.Lock()
 		defer r.pool.mu.Unlock()
-		r.passProbeLocked(now, witness)
+		r.passProbeLocked(witness)
 		return
 	}
 	// A replica with a clean record needs no write, which every core would contend for.
@@ -97,12 +97,14 @@ func (r *replica) strike(a *attempt, f fault, now time.Duration) {
 
 	strikes := min(r.strikes.Load()+1, maxStrikes)
 	r.strikes.Store(strikes)
+	if strikes == 1 {
+		r.usualShare = r.badShare()
+	}
 	if strikes == turnShiftStrikes {
 		a.method.turn.Add(1)
 	}
 	r.setBadShare(r.badShare()*(1-badShareWeight) + badShareWeight)
 	r.symptom = f.symptom
-	r.probesPassed = 0
 	r.probeOpen = false
 	if r.avoided.Load() {
 		r.scheduleProbeLocked(now)
@@ -122,7 +124,8 @@ func (r *replica) beginProbeIfDue(now time.Duration, witness *route.Call) {
 		return
 	}
 	if r.probeOpen && r.symptom == failing {
-		r.passProbeLocked(now, witness) // a stream that stays open shows its health only by not failing
+		r.passProbeLocked(witness) // a stream that stays open shows its health only by not failing
+		return
 	}
 	r.probeOpen = true
 	r.scheduleProbeLocked(now)
@@ -132,13 +135,10 @@ func (r *replica) scheduleProbeLocked(now time.Duration) {
 	r.probeAt.Store(int64(now + min(max((now-r.avoidedAt)/2, minProbePause), maxProbePause)))
 }
 
-func (r *replica) passProbeLocked(now time.Duration, witness *route.Call) {
-	r.probeOpen = false
-	r.probeAt.Store(int64(now))
-	r.probesPassed++
-	if r.probesPassed >= goodProbes && r.avoided.Load() {
+// passProbeLocked keeps the bad share, so a flaky replica is not soon avoided again.
+func (r *replica) passProbeLocked(witness *route.Call) {
+	if r.avoided.Load() { // another probe may have passed first
 		r.strikes.Store(0)
-		r.setBadShare(0)
 		r.takeBackLocked(witness)
 	}
 }

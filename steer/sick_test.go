@@ -224,3 +224,23 @@ func TestADeadReplicaStandsOutAmongFlakyOnes(t *testing.T) {
 		assertEven(t, counts[1:], 0.05)
 	})
 }
+
+func TestAReplicaThatFailsHalfItsAttemptsIsAvoidedOnlyWhenItFailsThemAll(t *testing.T) {
+	runInSynctest(t, "one of two", func(t *testing.T) {
+		const dies = 5 * time.Minute
+		start := time.Now()
+		s := serve(t, 2, func(replica int, a attempt) step {
+			if replica == 0 && (a.At.Sub(start) > dies || replicas.Draw(replica, a) < 0.5) {
+				return replicas.Fail
+			}
+			return replicas.Answer
+		})
+		s.load(3, time.Minute, s.unary) // its first runs of failures are a surprise
+		s.log.clear()
+		_, counts := s.load(3, dies-time.Minute, s.unary)
+		assertEven(t, counts, 0.1)
+		assert.Empty(t, s.log.lines())
+		s.load(3, time.Minute, s.unary)
+		assert.Equal(t, []string{`Avoiding replica "replica-0", which is failing`}, s.log.lines())
+	})
+}

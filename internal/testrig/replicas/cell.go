@@ -43,7 +43,7 @@ type Cell struct {
 
 // Grid crosses every trouble with every size of service, fleet and load.
 func Grid() (cells []Cell) {
-	for _, trouble := range Troubles {
+	for _, trouble := range gridTroubles {
 		for _, replicas := range []int{1, 2, 3, 20} {
 			for _, clients := range []int{1, 10} {
 				for _, load := range []float64{Quiet, Peak} {
@@ -112,6 +112,11 @@ func (c Cell) Run(seed uint64, opts ...grpc.DialOption) (Result, error) {
 	}
 	traffic.send(leadRate, time.Until(start))
 
+	if c.Trouble.stops {
+		for _, server := range fleet.Servers[:affectedOf(c.Replicas)] {
+			server.Stop()
+		}
+	}
 	var restarts sync.WaitGroup
 	defer restarts.Wait()
 	if c.Trouble.restarts {

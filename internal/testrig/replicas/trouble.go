@@ -20,6 +20,7 @@ type Trouble struct {
 	surge    float64      // the extra load, as a share of the cell's
 	joins    bool         // the affected replicas are added when the lead is nearly over
 	watches  int          // streams that each client keeps open from the start
+	stops    bool         // the affected replicas are killed
 	restarts bool         // every replica is killed and started again, one after another
 }
 
@@ -43,23 +44,23 @@ func (v *visit) affected() bool { return v.replica < affectedOf(v.replicas) }
 
 func (v *visit) chance(p float64) bool { return v.luck.Float64() < p }
 
-// The troubles.
+// The troubles that tests name, and those of the grid.
 var (
-	Far          = Trouble{Name: "half are 60 ms farther away", change: far, early: true}
-	Cold         = Trouble{Name: "cold ones are added", change: cold, early: true, joins: true}
-	Pausing      = Trouble{Name: "each pauses for 300 ms in 10 s", change: pausing}
-	FarAndFlaky  = Trouble{Name: "half are far and near ones fail half", change: farAndFlaky, early: true}
-	CacheMisses  = Trouble{Name: "some refuse and the rest miss a cache", change: refusingBesideCacheMisses}
-	Flaky        = Trouble{Name: "some fail half", change: failing(0.5, codes.Unavailable)}
-	Refusing     = Trouble{Name: "some refuse", change: refusing}
-	LongRefusals = Trouble{Name: "some refuse and the rest take 1 s", change: refusingBesideLongCalls}
+	Far         = Trouble{Name: "half are 60 ms farther away", change: far, early: true}
+	Cold        = Trouble{Name: "cold ones are added", change: cold, early: true, joins: true}
+	Pausing     = Trouble{Name: "each pauses for 300 ms in 10 s", change: pausing}
+	FarAndFlaky = Trouble{Name: "half are far and near ones fail half", change: farAndFlaky, early: true}
+	CacheMisses = Trouble{Name: "some refuse and the rest miss a cache", change: refusingBesideCacheMisses}
+	Failing     = Trouble{Name: "some fail", change: failing(1, codes.Unavailable)}
+	Stopped     = Trouble{Name: "some are stopped", stops: true}
 
-	// Troubles lists them all.
-	Troubles = []Trouble{
-		Far, Cold, Pausing, FarAndFlaky, CacheMisses, Flaky, Refusing, LongRefusals,
+	gridTroubles = []Trouble{
+		Far, Cold, Pausing, FarAndFlaky, CacheMisses, Failing,
+		{Name: "some fail half", change: flaky},
+		{Name: "some refuse", change: refusing},
+		{Name: "some refuse and the rest take 1 s", change: refusingBesideLongCalls},
 		{Name: "some are ten times slower", change: slow},
 		{Name: "some hang", change: hung},
-		{Name: "some fail", change: failing(1, codes.Unavailable)},
 		{Name: "heavy-tailed latency", change: heavyTailed},
 		{Name: "two-humped latency", change: twoHumped},
 		{Name: "long polls and watches", change: longPolls, joins: true, watches: 30},
@@ -110,13 +111,15 @@ func failing(share float64, code codes.Code) func(*visit) {
 	}
 }
 
+var flaky = failing(0.5, codes.Unavailable)
+
 // refusing answers at once with a code that is neither retried nor held against the replica.
 var refusing = failing(1, codes.NotFound)
 
 func farAndFlaky(v *visit) {
 	far(v)
 	if v.since >= 0 {
-		Flaky.change(v)
+		flaky(v)
 	}
 }
 

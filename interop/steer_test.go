@@ -13,9 +13,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/resolver/manual"
+	"google.golang.org/grpc/status"
 
 	"github.com/grpcretry/grpcretry"
 	"github.com/grpcretry/grpcretry/internal/testrig/replicas"
@@ -46,25 +48,36 @@ func TestSteerAvoidsAFrozenReplicaAndTakesItBack(t *testing.T) {
 	}
 	c := dial(t, "replicas", append(interceptors(observer), steer.DialOption(), grpc.WithResolvers(resolver))...)
 
-	// The calls have no timeout to speak of, so those sent to the frozen replica wait for it.
 	var running sync.WaitGroup
 	defer running.Wait()
 	sent, answers := 0, map[string]int{}
-	send := func() {
+	// send starts a call, which may fail only by outliving a timeout that it was given.
+	send := func(timeout time.Duration) {
 		sent++
 		ctx := bounded(t)
 		running.Go(func() {
 			var from peer.Peer
+			if timeout > 0 {
+				var cancel context.CancelFunc
+				ctx, cancel = context.WithTimeout(ctx, timeout)
+				defer cancel()
+			}
 			_, err := unary(ctx, c, &testpb.Request{}, grpc.Peer(&from))
 			mu.Lock()
 			defer mu.Unlock()
-			if assert.NoError(t, err) {
+			if err == nil {
 				answers[from.Addr.String()]++
+			} else if assert.Positive(t, timeout, err) {
+				assert.Equal(t, codes.DeadlineExceeded, status.Code(err))
 			}
 		})
 	}
-	sendUntil := func(what string, done func() bool) {
-		waitFor(t, what, func() bool { send(); return done() })
+	const patient = 0 // such a call waits for the frozen replica
+	sendUntil := func(what string, timeout time.Duration, done func() bool) {
+		waitFor(t, what, func() bool {
+			send(timeout)
+			return done()
+		})
 	}
 	answersOf := func(p *process) int {
 		mu.Lock()
@@ -72,26 +85,27 @@ func TestSteerAvoidsAFrozenReplicaAndTakesItBack(t *testing.T) {
 		return answers[p.addr]
 	}
 
-	sendUntil("each replica to answer", func() bool { return min(answersOf(frozen), answersOf(second), answersOf(third)) >= 20 })
+	sendUntil("each replica to answer", patient, func() bool { return min(answersOf(frozen), answersOf(second), answersOf(third)) >= 20 })
 	running.Wait()
 	require.NoError(t, frozen.cmd.Process.Signal(syscall.SIGSTOP))
-	sendUntil("it to be avoided", func() bool { return lastChangeIs(grpcretry.EventAvoid, "hanging") })
+	sendUntil("it to be avoided", 500*time.Millisecond, func() bool { return lastChangeIs(grpcretry.EventAvoid, "hanging") })
+	running.Wait()
 
 	const calls = 200
 	before, start := answersOf(second)+answersOf(third), time.Now()
 	for range calls {
-		send()
+		send(patient)
 		time.Sleep(5 * time.Millisecond)
 	}
 	probes := int(time.Since(start)/time.Second) + 2
 	waitFor(t, "the others to answer all but the probes", func() bool { return answersOf(second)+answersOf(third)-before >= calls-probes })
 
 	require.NoError(t, frozen.cmd.Process.Signal(syscall.SIGCONT))
-	sendUntil("it to be taken back", func() bool { return lastChangeIs(grpcretry.EventRestore, "") })
+	sendUntil("it to be taken back", patient, func() bool { return lastChangeIs(grpcretry.EventRestore, "") })
 	running.Wait()
 	before = answersOf(frozen)
 	for range 30 {
-		send()
+		send(patient)
 		running.Wait()
 	}
 	assert.InDelta(t, 10, answersOf(frozen)-before, 1)

@@ -28,7 +28,8 @@ type fault struct {
 	replaceAfter time.Duration
 }
 
-// An attempt lasts from a pick until grpc reports how it ended.
+// An attempt lasts from a pick until grpc reports how it ended. It is passed by
+// value, so that a pick allocates only its Done function.
 type attempt struct {
 	call    *route.Call // nil without the interceptors
 	method  *method
@@ -39,7 +40,7 @@ type attempt struct {
 }
 
 // beginAttempt counts an attempt on a replica whose link is held for it.
-func beginAttempt(r *readyReplica, m *method, call *route.Call, now time.Duration) *attempt {
+func beginAttempt(r *readyReplica, m *method, call *route.Call, now time.Duration) attempt {
 	r.loads.of(m).begin(m)
 	r.beginProbeIfDue(now, call)
 	if !m.streams {
@@ -48,10 +49,10 @@ func beginAttempt(r *readyReplica, m *method, call *route.Call, now time.Duratio
 	if r.link.outage.stalled(now, 1) {
 		r.pool.replaceIfAllSick(r.replica, now)
 	}
-	return &attempt{call: call, method: m, replica: r.replica, link: r.link, round: r.round.Load(), start: now}
+	return attempt{call: call, method: m, replica: r.replica, link: r.link, round: r.round.Load(), start: now}
 }
 
-func (a *attempt) done(info balancer.DoneInfo) {
+func (a attempt) done(info balancer.DoneInfo) {
 	now, code := a.replica.pool.now(), status.Code(info.Err)
 	inError := (code != codes.OK && code != codes.Canceled) || a.failedUnreported(info)
 	a.replica.loads.of(a.method).end(a.method, inError, now)
@@ -67,7 +68,7 @@ func (a *attempt) done(info balancer.DoneInfo) {
 // failedUnreported spots a failure that SendMsg was the first to meet, for which
 // grpc reports no error, even in a unary call. Such an attempt has no headers,
 // so content-type is among its trailers. An empty server stream looks the same.
-func (a *attempt) failedUnreported(info balancer.DoneInfo) bool {
+func (a attempt) failedUnreported(info balancer.DoneInfo) bool {
 	if info.Err != nil || !info.BytesSent || a.method.onlyServerStreams {
 		return false
 	}
@@ -75,7 +76,7 @@ func (a *attempt) failedUnreported(info balancer.DoneInfo) bool {
 }
 
 // judge records what the end of the attempt shows about its replica's health.
-func (a *attempt) judge(info balancer.DoneInfo, now time.Duration) {
+func (a attempt) judge(info balancer.DoneInfo, now time.Duration) {
 	r := a.replica
 	if a.failedUnreported(info) {
 		r.strike(a, fault{symptom: failing}, now)

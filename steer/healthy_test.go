@@ -190,9 +190,7 @@ func TestBadRequestsInStepWithTheRotationAvoidNoReplica(t *testing.T) {
 						return good.send(ctx, s)
 					})
 					assert.Empty(t, s.log.lines())
-					if rate == 200 { // at the lower rate, the skipped turns can fall unevenly
-						assertEven(t, counts, 0.1)
-					}
+					assertEven(t, counts, 0.3) // errors and skipped turns move some calls
 				})
 			}
 		}

@@ -88,7 +88,7 @@ func (r *replica) succeed(witness *route.Call) {
 	}
 }
 
-func (r *replica) strike(a *attempt, f fault, now time.Duration) {
+func (r *replica) strike(a attempt, f fault, now time.Duration) {
 	if !r.round.CompareAndSwap(a.round, a.round+1) {
 		return
 	}

@@ -1,12 +1,16 @@
-// Package steer is a gRPC balancer that keeps calls away from sick replicas.
+// Package steer is a gRPC balancer that sends each call to a replica that is
+// likely to answer it. A replica is one of the servers behind a target.
 //
-// While all replicas are well it is round robin. A replica that fails, hangs or
-// is far slower than the others is avoided, probed with an occasional call, and
-// taken back when it recovers. When all are sick, as when one address hides many
-// servers, a connection is replaced, since a new one may reach a healthy server.
+// While the replicas are equally busy, it is round robin. Otherwise a call goes
+// to the one with the fewest attempts in flight and recent errors, so a slow or
+// hung replica gets fewer calls. A replica whose attempts keep failing or
+// expiring is avoided: it gets only an occasional call, until it answers one.
 //
-// It needs no interceptor. With grpcretry's, a retry, hedge or resumption also
-// goes to a replica that its call has not tried.
+// If no replica is answering, the balancer replaces a connection. Where one
+// address hides many servers, the new connection may reach a healthy one.
+//
+// The balancer needs no interceptor. With grpcretry's interceptors, a retry,
+// hedge or resumption also goes to a replica that its call has not tried.
 package steer
 
 import (
@@ -49,7 +53,7 @@ func (builder) Name() string { return Name }
 //	channel
 //	  endpointsharding
 //	    connector, one for each replica
-//	      pickfirst, two while a connection is being replaced
+//	      link, a pickfirst; more than one while a connection is being replaced
 func (builder) Build(cc balancer.ClientConn, opts balancer.BuildOptions) balancer.Balancer {
 	p := newPool()
 	child := func(cc balancer.ClientConn, opts balancer.BuildOptions) balancer.Balancer {

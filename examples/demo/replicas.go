@@ -24,7 +24,7 @@ func sickReplica(_ context.Context, s *stage) (string, error) {
 		case grpcretry.EventAvoid:
 			s.say("%s is %s, so calls avoid it", e.Replica, e.Symptom)
 		case grpcretry.EventRestore:
-			s.say("%s has answered its probes, and is taken back", e.Replica)
+			s.say("%s has answered a probe, and is taken back", e.Replica)
 		case grpcretry.EventRetry:
 			s.say("a call meets %v, and its retry goes to another replica", status.Code(e.Attempt.Err))
 		}
@@ -34,10 +34,10 @@ func sickReplica(_ context.Context, s *stage) (string, error) {
 		return "", err
 	}
 	client := testpb.NewTestServiceClient(conn)
-	calls := replicas.Load(100, 1500*time.Millisecond, func(ctx context.Context, _ int) error {
+	calls := replicas.Load(50, 3*time.Second, func(ctx context.Context, _ int) error {
 		_, err := client.Unary(ctx, &testpb.Request{})
 		return err
 	})
-	failed, _ := replicas.Result{Calls: calls}.Failed()
+	failed, _ := calls.Failed()
 	return fmt.Sprintf("%d of %d calls failed, and the replicas saw %v", failed, len(calls), fleet.Counts()), conn.Close()
 }

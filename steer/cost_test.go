@@ -44,14 +44,15 @@ func BenchmarkPick(b *testing.B) {
 			b.Run(fmt.Sprint(n, " replicas/", mode.name), func(b *testing.B) {
 				call, steerPick, robinPick := time.Hour, time.Hour, time.Hour
 				for b.Loop() {
-					// The rounds are short and about equally long, and the quickest is the least disturbed.
-					for range 50 {
-						call = min(call, timeEach(mode.goroutines, 160, func(*route.Call) {
+					// The rounds are about equally long, and each includes garbage collections.
+					// The quickest is the least disturbed.
+					for range 10 {
+						call = min(call, timeEach(mode.goroutines, 1600, func(*route.Call) {
 							_, err := robin.Unary(b.Context(), &testpb.Request{})
 							assert.NoError(b, err)
 						}))
-						steerPick = min(steerPick, timeEach(mode.goroutines, 32_000, picking(b, mode.ours.picker())))
-						robinPick = min(robinPick, timeEach(mode.goroutines, 32_000, picking(b, robin.picker())))
+						steerPick = min(steerPick, timeEach(mode.goroutines, 240_000, picking(b, mode.ours.picker())))
+						robinPick = min(robinPick, timeEach(mode.goroutines, 240_000, picking(b, robin.picker())))
 					}
 				}
 				added := 100 * float64(steerPick-robinPick) / float64(call)

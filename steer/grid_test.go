@@ -100,7 +100,7 @@ func TestSlownessIsNotSickness(t *testing.T) {
 		"far replicas are used when a peak follows a quiet time": {Trouble: replicas.Far, Replicas: 4, Load: replicas.Peak, Work: quick, Lead: 15 * time.Minute},
 		"cold replicas are warmed before a peak":                 {Trouble: replicas.Cold, Replicas: 2, Load: replicas.Peak, Work: quick, Lead: 15 * time.Minute},
 		"a quick refusal is no better than a cache miss":         {Trouble: replicas.CacheMisses, Replicas: 2, Load: 0.25, Work: 40 * time.Millisecond, Lead: time.Second},
-		"a far replica stands in for a flaky one":                {Trouble: replicas.FarAndFlaky, Replicas: 2, Load: 0.25, Work: quick, Lead: time.Minute},
+		"a far replica stands in for a flaky one":                {Trouble: replicas.FarAndFlaky, Replicas: 2, Load: 0.25, Work: quick, Lead: 15 * time.Minute},
 	} {
 		t.Run(name, func(t *testing.T) {
 			cell.Clients = 1

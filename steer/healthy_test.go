@@ -127,7 +127,7 @@ func TestHealthyTrafficTriggersNothing(t *testing.T) {
 		{name: "a spent quota", order: after(20, quick, order{method: unary, takes: 2 * ms, code: codes.ResourceExhausted})},
 		{name: "a deadline that is too short", order: after(20, quick, order{method: unary, takes: 2 * ms, timeout: ms}), silent: true},
 		{name: "hedges that lose", order: after(0, quick, order{method: unary, takes: 8 * ms}), opts: hedging},
-		{name: "hedges of stalled calls", order: sometimes(0.05, order{method: unary, takes: 500 * ms}), opts: hedging},
+		{name: "hedges of stalled calls", order: sometimes(0.05, order{method: unary, takes: 500 * ms}), opts: hedging, mixed: true},
 	} {
 		for _, pace := range []struct {
 			name string

@@ -68,7 +68,7 @@ func TestAResolverUpdateKeepsWhatIsKnown(t *testing.T) {
 	runInSynctest(t, "an address is added", func(t *testing.T) {
 		fleet := startFleet(t, 3, sickBetween(0, time.Hour, replicas.Fail))
 		s := connect(t, fleet, fleet.Addresses()[:2])
-		s.load(100, 1400*time.Millisecond, s.unary)
+		s.load(100, 800*time.Millisecond, s.unary)
 		state := replicas.State(s.Addresses()...)
 		state.Endpoints = append(state.Endpoints, resolver.Endpoint{}, state.Endpoints[1]) // empty and repeated ones do no harm
 		s.resolver.UpdateState(state)
@@ -104,7 +104,7 @@ func TestTheConnectionIdlesAndWakes(t *testing.T) {
 	runInSynctest(t, "with a replica avoided", func(t *testing.T) {
 		s := serve(t, 3, sickBetween(0, time.Hour, replicas.Fail), append(grpcretry.DialOptions(), grpc.WithIdleTimeout(time.Minute))...)
 		for range 3 {
-			failed, counts := s.load(100, 2*time.Second, s.unary)
+			failed, counts := s.load(100, time.Second, s.unary)
 			assert.Zero(t, failed)
 			assert.Equal(t, 5, counts[0])
 			time.Sleep(3 * time.Minute)
@@ -166,9 +166,9 @@ func TestItWorksByNameInAServiceConfigWithHealthChecking(t *testing.T) {
 			"loadBalancingConfig": [{"`+steer.Name+`": {}}],
 			"healthCheckConfig": {"serviceName": ""}
 		}`))
-		failed, counts := s.load(100, 2*time.Second, s.unary)
+		failed, counts := s.load(100, time.Second, s.unary)
 		assert.Equal(t, 5, failed)
-		assert.Equal(t, []int{5, 0, 195}, counts)
+		assert.Equal(t, []int{5, 0, 95}, counts)
 
 		time.Sleep(time.Until(start.Add(serving)))
 		synctest.Wait()

@@ -10,7 +10,7 @@ import (
 const (
 	// An error fades over errorFade. A longer fade keeps more calls from a replica
 	// that refuses them, but pushes more onto replicas that may be near their capacity.
-	errorFade = 300 * time.Millisecond
+	errorFade = 150 * time.Millisecond
 	// Where calls take longer than that, an error lasts as long as this many of
 	// them would. Otherwise a refusal would look lighter than a real answer.
 	errorCalls = 2

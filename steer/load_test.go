@@ -96,7 +96,7 @@ func TestErrorsAreLoadUntilTheyFade(t *testing.T) {
 			require.Equal(t, []int{1, 1}, s.inTurn(t.Context(), 2))
 			time.Sleep(10 * time.Millisecond)
 			assert.Equal(t, want, s.inTurn(t.Context(), 10))
-			time.Sleep(300 * time.Millisecond)
+			time.Sleep(150 * time.Millisecond)
 			assert.Equal(t, []int{5, 5}, s.inTurn(t.Context(), 10))
 		})
 	}

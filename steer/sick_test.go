@@ -197,8 +197,8 @@ func TestARestartedReplicaIsProbedAtOnce(t *testing.T) {
 
 func TestTheLastReplicaIsUsedThoughAvoided(t *testing.T) {
 	runInSynctest(t, "the other stops", func(t *testing.T) {
-		s := serve(t, 2, sickBetween(0, 2*time.Second, replicas.Fail))
-		s.load(50, 2*time.Second, s.unary)
+		s := serve(t, 2, sickBetween(0, time.Second, replicas.Fail))
+		s.load(50, time.Second, s.unary)
 		require.Len(t, s.log.lines(), 1)
 		s.Servers[1].Stop()
 		synctest.Wait()

@@ -111,8 +111,12 @@ func TestVariationsAgainstRoundRobin(t *testing.T) {
 				_, ourFailures := ours.Failed()
 				_, theirFailures := theirs.Failed()
 				assert.LessOrEqual(t, ourFailures, theirFailures+noise/2, "calls failed")
-				assert.LessOrEqual(t, ours.ExtraLoad(), max(theirs.ExtraLoad(), 0)+2*noise, "extra load")
-				if i < len(better) {
+				// Where retries reach a healthy replica, the budget allows them: at most two for each call saved.
+				saved := max(theirFailures-ourFailures, 0)
+				assert.LessOrEqual(t, ours.ExtraLoad(), max(theirs.ExtraLoad(), 2*saved)+2*noise, "extra load")
+				// A slow replica that has answered before its next turn has no load to show.
+				unseen := s.Fault.Delay == replicas.Crawl.Delay && time.Duration(s.Replicas)*time.Second/time.Duration(rate) > s.Fault.Delay
+				if i < len(better) && !unseen {
 					assert.Less(t, hurt(ours), hurt(theirs)/2, "calls failed or slow")
 				} else {
 					assert.LessOrEqual(t, hurt(ours), hurt(theirs)+noise, "calls failed or slow")

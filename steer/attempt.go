@@ -42,11 +42,11 @@ type attempt struct {
 // beginAttempt counts an attempt on a replica whose link is held for it.
 func beginAttempt(r *readyReplica, m *method, call *route.Call, now time.Duration) attempt {
 	r.loads.of(m).begin(m)
-	r.beginProbeIfDue(now, call)
+	r.beginProbeIfDue(m, now, call)
 	if !m.streams {
 		r.link.outage.beginWait(now)
 	}
-	if r.link.outage.stalled(now, 1) {
+	if r.link.outage.stalled(now, leastJitter) { // checked first, since the pool takes a lock
 		r.pool.replaceIfAllSick(r.replica, now)
 	}
 	return attempt{call: call, method: m, replica: r.replica, link: r.link, round: r.round.Load(), start: now}

@@ -70,6 +70,20 @@ func TestAHungReplicaGetsOneCallUntilThatEnds(t *testing.T) {
 	})
 }
 
+func TestHungReplicasWithNeighbouringAddressesGetOneCallEach(t *testing.T) {
+	runInSynctest(t, "20 of 80", func(t *testing.T) {
+		s := serve(t, 80, func(replica int, _ attempt) step {
+			if replica < 20 {
+				return replicas.Hang
+			}
+			return replicas.Answer
+		})
+		failed, counts := s.load(200, 5*time.Second, s.unary)
+		assert.Equal(t, 20, failed)
+		assert.Equal(t, 1000, sum(counts))
+	})
+}
+
 func TestOneMethodsLoadDoesNotMoveAnothersCalls(t *testing.T) {
 	runInSynctest(t, "watches are open when a replica is added", func(t *testing.T) {
 		fleet := startFleet(t, 2, func(_ int, a attempt) step {

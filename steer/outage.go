@@ -10,6 +10,7 @@ const (
 	// An outage must last this long, times a jitter of 1 to 2, to be more than a blip.
 	shortOutage = 350 * time.Millisecond
 	longOutage  = 1500 * time.Millisecond
+	leastJitter = 1
 	// It must also have this many strikes, or waiting attempts, to be more than bad luck.
 	outageEvidence = 10
 
@@ -76,7 +77,7 @@ type replacer struct {
 	jitter      float64 // keeps a fleet from dialling all at once
 }
 
-func newJitter() float64 { return 1 + rand.Float64() }
+func newJitter() float64 { return leastJitter + rand.Float64() }
 
 func scale(d time.Duration, by float64) time.Duration { return time.Duration(float64(d) * by) }
 

@@ -2,6 +2,7 @@ package steer
 
 import (
 	"math"
+	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -57,7 +58,7 @@ func (p *pool) method(name string) *method {
 func (p *pool) newReplica(replace func()) *replica {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	r := &replica{id: lastReplicaID.Add(1), pool: p, replace: replace}
+	r := &replica{id: lastReplicaID.Add(1), place: rand.Uint64(), pool: p, replace: replace}
 	share, _ := p.othersLocked(r)
 	r.setBadShare(share)
 	return r

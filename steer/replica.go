@@ -35,6 +35,7 @@ var lastReplicaID atomic.Uint32
 // observers are told of the change, or nil.
 type replica struct {
 	id      uint32
+	place   uint64 // in the rotation
 	pool    *pool
 	replace func() // starts to replace its connection
 
@@ -54,7 +55,7 @@ type replica struct {
 	usualShare float64 // its bad share before its run of strikes
 	symptom    string  // of the last strike
 	avoidedAt  time.Duration
-	probeOpen  bool // the last probe has had no outcome
+	probeOpen  bool // the last probe was a stream, and has not failed
 }
 
 // badShare is the share of its recent attempts that were strikes.
@@ -114,7 +115,7 @@ func (r *replica) strike(a attempt, f fault, now time.Duration) {
 }
 
 // beginProbeIfDue makes the attempt that r has just been picked for its probe.
-func (r *replica) beginProbeIfDue(now time.Duration, witness *route.Call) {
+func (r *replica) beginProbeIfDue(m *method, now time.Duration, witness *route.Call) {
 	if !r.probeDue(now) {
 		return
 	}
@@ -127,7 +128,7 @@ func (r *replica) beginProbeIfDue(now time.Duration, witness *route.Call) {
 		r.passProbeLocked(witness) // a stream that stays open shows its health only by not failing
 		return
 	}
-	r.probeOpen = true
+	r.probeOpen = m.streams
 	r.scheduleProbeLocked(now)
 }
 

@@ -84,8 +84,9 @@ func (c channel) UpdateState(state balancer.State) {
 			ready = append(ready, r)
 		}
 	}
-	// Children come in no fixed order, which would upset the rotation.
-	slices.SortFunc(ready, func(a, b readyReplica) int { return cmp.Compare(a.id, b.id) })
+	// Children come in no fixed order, which would upset the rotation. The resolver's
+	// order would not do either: a sick zone could fill all of a pick's choices.
+	slices.SortFunc(ready, func(a, b readyReplica) int { return cmp.Compare(a.place, b.place) })
 	c.pool.setReady(ready)
 	if len(ready) > 0 {
 		state.Picker = &picker{c.pool, ready}

@@ -15,11 +15,13 @@ import (
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
 
+// The grid's loads, as shares of the replicas' joint capacity.
 const (
-	// Quiet and Peak are loads, as shares of the replicas' joint capacity.
 	Quiet = 0.1
 	Peak  = 0.75
+)
 
+const (
 	cellDeadline = 2 * time.Second
 
 	// These are in calls a second.

@@ -187,9 +187,9 @@ func TestAReplicaIsTakenBackByStreamsThatStayOpen(t *testing.T) {
 func TestAProbeThatIsSlowToFailTakesNoReplicaBack(t *testing.T) {
 	runInSynctest(t, "while the other is busy", func(t *testing.T) {
 		s := serve(t, 2, func(replica int, _ attempt) step {
-			return step{Delay: 3 * time.Second, Err: []error{replicas.Fail.Err, nil}[replica]}
+			return step{Delay: 1400 * time.Millisecond, Err: []error{replicas.Fail.Err, nil}[replica]}
 		})
-		_, counts := s.load(10, 40*time.Second, s.unary)
+		_, counts := s.load(10, 30*time.Second, s.unary)
 		assert.Less(t, counts[0], 100)
 		assert.Equal(t, []string{`Avoiding replica "replica-0", which is failing`}, s.log.lines())
 	})

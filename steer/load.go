@@ -47,10 +47,10 @@ func (l *load) end(m *method, inError bool, now time.Duration) {
 }
 
 func (l *load) weight(m *method, now time.Duration) float64 {
-	errors := l.errors.Load()
-	left := errors.left(m, now)
-	if errors != nil && left == 0 {
-		l.errors.CompareAndSwap(errors, nil)
+	recent := l.errors.Load()
+	left := recent.left(m, now)
+	if recent != nil && left == 0 {
+		l.errors.CompareAndSwap(recent, nil) // or a later rise in traffic could revive them
 	}
 	return float64(l.inFlight.Load()) + left
 }

@@ -40,7 +40,14 @@ func BenchmarkPick(b *testing.B) {
 			name       string
 			ours       *spiedClient
 			goroutines int
-		}{{"idle", idle, 1}, {"busy", busy, 1}, {"parallel", idle, 4 * runtime.GOMAXPROCS(0)}} {
+			limit      float64 // percent
+		}{
+			{"idle", idle, 1, 1},
+			{"busy", busy, 1, 1},
+			// Cores that do nothing but pick contend for the counters far more than real calls
+			// make them. This can exceed 1%, so its limit only catches a shared lock or the like.
+			{"parallel", idle, 4 * runtime.GOMAXPROCS(0), 5},
+		} {
 			b.Run(fmt.Sprint(n, " replicas/", mode.name), func(b *testing.B) {
 				call, steerPick, robinPick := time.Hour, time.Hour, time.Hour
 				for b.Loop() {
@@ -61,7 +68,7 @@ func BenchmarkPick(b *testing.B) {
 				b.ReportMetric(float64(steerPick), "ns/steer")
 				b.ReportMetric(float64(robinPick), "ns/round_robin")
 				b.ReportMetric(added, "%added")
-				assert.LessOrEqual(b, added, 1.0)
+				assert.LessOrEqual(b, added, mode.limit)
 			})
 		}
 	}

@@ -2,7 +2,6 @@ package steer_test
 
 import (
 	"os"
-	"runtime/debug"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -82,8 +81,7 @@ func compare(t *testing.T, cell replicas.Cell) (ours, robin replicas.Result) {
 }
 
 func TestGrid(t *testing.T) {
-	skipIfShort(t)
-	defer debug.SetGCPercent(debug.SetGCPercent(400)) // time is virtual, so this changes no figure
+	beginLoadScenario(t)
 	// The stride shares no factor with the grid's sides, so the sample has every value of each.
 	const stride = 31
 	for i, cell := range replicas.Grid() {
@@ -95,7 +93,7 @@ func TestGrid(t *testing.T) {
 
 // A balancer that takes a slow replica for a sick one fails each of these.
 func TestSlownessIsNotSickness(t *testing.T) {
-	skipIfShort(t)
+	beginLoadScenario(t)
 	const quick, measured = 10 * time.Millisecond, 15 * time.Second
 	for name, cell := range map[string]replicas.Cell{
 		"far replicas are used when a peak follows a quiet time": {Trouble: replicas.Far, Replicas: 4, Load: replicas.Peak, Work: quick, Lead: 15 * time.Minute},

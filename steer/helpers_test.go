@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -44,11 +45,15 @@ func skipUnlessSlow(t *testing.T) {
 	}
 }
 
-func skipIfShort(t *testing.T) {
+// beginLoadScenario skips the test under -short. Otherwise it spends memory to
+// save processor time, which changes no figure, since time is virtual.
+func beginLoadScenario(t *testing.T) {
 	t.Helper()
 	if testing.Short() {
 		t.Skip("a load scenario")
 	}
+	usual := debug.SetGCPercent(400)
+	t.Cleanup(func() { debug.SetGCPercent(usual) })
 }
 
 // A service is a fleet, and a client that has connected to it through steer.

@@ -27,7 +27,7 @@ func run(t *testing.T, s replicas.Scenario, rate int, balancer grpc.DialOption) 
 }
 
 func TestTargets(t *testing.T) {
-	skipIfShort(t)
+	beginLoadScenario(t)
 	const quick = 10 * time.Millisecond
 	for _, target := range []struct {
 		replicas.Scenario
@@ -65,7 +65,7 @@ func TestTargets(t *testing.T) {
 // The defaults must suit more than the targets' rate, fleet and fault.
 func TestVariationsAgainstRoundRobin(t *testing.T) {
 	skipUnlessSlow(t)
-	skipIfShort(t)
+	beginLoadScenario(t)
 	vary := func(s replicas.Scenario, name string, change func(*replicas.Scenario)) replicas.Scenario {
 		s.Name += ", but " + name
 		change(&s)

@@ -54,8 +54,6 @@ func standardFor(cell replicas.Cell) replicas.Cell {
 // One run is a small sample, so a cell that misses is judged on the total of more.
 func compare(t *testing.T, cell replicas.Cell) (ours, robin replicas.Result) {
 	t.Helper()
-	var least replicas.Result
-	play(t, &least, cell, leastRequest, 0)
 	standard := standardFor(cell)
 	if standard.Trouble.Name != cell.Trouble.Name {
 		var plain replicas.Result
@@ -72,10 +70,16 @@ func compare(t *testing.T, cell replicas.Cell) (ours, robin replicas.Result) {
 			break
 		}
 	}
-	t.Logf("of %d calls, steer lost %.1f%% (p99 %d ms), round_robin %.1f%% (%d ms), least_request %.1f%% (%d ms)", len(ours.Calls),
-		100*lost(ours), ours.Percentile(99).Milliseconds(),
-		100*lost(robin), robin.Percentile(99).Milliseconds(),
-		100*lost(least), least.Percentile(99).Milliseconds())
+	report := func(balancer string, r replicas.Result) {
+		t.Logf("%s lost %.1f%% of %d calls, with a p99 of %d ms", balancer, 100*lost(r), len(r.Calls), r.Percentile(99).Milliseconds())
+	}
+	report("steer", ours)
+	report("round_robin", robin)
+	if os.Getenv("CI_SLOW") != "" { // nothing is judged by this run
+		var least replicas.Result
+		play(t, &least, cell, leastRequest, 0)
+		report("least_request", least)
+	}
 	assert.LessOrEqual(t, lost(ours), lost(robin)+onePoint, "calls lost")
 	return ours, robin
 }

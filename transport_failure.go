@@ -73,7 +73,10 @@ func (h *httpCall) failureOfStatus() *failure {
 		}
 	}
 	h.complete(f)
-	f.Header = nil // not for observers: it may hold cookies and URLs
+	f.Header = nil    // not for observers: it may hold cookies and URLs
+	if !f.Retryable { // only a retryable refusal says that the request was not processed
+		f.Unrepeatable = h.isHTTPWrite
+	}
 
 	hasDelay = hasDelay || f.Pushback.Kind != decision.NoPushback // which a classifier may have set
 	if f.Retryable && !hasDelay && (resp.StatusCode == http.StatusBadGateway || resp.StatusCode == http.StatusServiceUnavailable) {

@@ -37,9 +37,10 @@ func StreamClientInterceptor(opts ...Option) grpc.StreamClientInterceptor {
 // StreamClientInterceptor is the package's [StreamClientInterceptor] under the Retrier's options.
 func (r *Retrier) StreamClientInterceptor() grpc.StreamClientInterceptor { return r.stream }
 
-// DialOptions is the one-line set-up. It chains both interceptors, turns off
-// grpc's own retry policies so that they do not multiply attempts, and redials
-// a lost server after 100 ms (then times 1.2, up to 10 s) instead of 1 s.
+// DialOptions sets up a connection in one line. It chains both interceptors, and turns off
+// grpc's own retry policies so that they do not multiply attempts. It also redials a lost
+// server sooner than grpc would: after 100 ms instead of 1 s, and then after pauses that
+// grow by a fifth each time, up to 10 s.
 func DialOptions(opts ...Option) []grpc.DialOption { return newUnchecked(opts).DialOptions() }
 
 // DialOptions is the package's [DialOptions] under the Retrier's options.

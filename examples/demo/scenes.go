@@ -97,7 +97,8 @@ func resume(ctx context.Context, s *stage) (string, error) {
 	const last = 8
 	stream, err := s.ServerStream(ctx, &testpb.Request{Last: last},
 		grpcretry.WithResume(func(req *testpb.Request, got *testpb.Response) grpcretry.Progress {
-			if req.After = got.GetId(); req.GetAfter() == last {
+			req.After = got.GetId()
+			if req.GetAfter() == last {
 				return grpcretry.Complete
 			}
 			return grpcretry.Resumable

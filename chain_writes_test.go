@@ -65,6 +65,12 @@ func TestAPostThatMayHaveRunIsNotRepeated(t *testing.T) {
 		require.ErrorIs(t, call(t.Context(), edge), grpcretry.ErrPushback)
 		site.saw(1)
 	})
+	eachHandlerShape(t, "it was made on another context", func(t *testing.T, call shape) {
+		site := newSite(t, false, play(hangUp))
+		edge, _ := hop(t, func(context.Context) error { return posting(site)(t.Context()) })
+		require.Error(t, call(t.Context(), edge))
+		site.saw(1)
+	})
 	eachHandlerShape(t, "a second one is refused", func(t *testing.T, call shape) {
 		site := newSite(t, false, play(reply200, reply(429, "")), grpcretry.Disable())
 		edge, _ := hop(t, func(ctx context.Context) error { return errors.Join(posting(site)(ctx), posting(site)(ctx), down.Err) })

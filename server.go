@@ -74,7 +74,8 @@ func adviseCaller(inner *innerCalls, err error) error {
 		return err
 	}
 	record := inner.snapshot()
-	if record.mayHaveWritten() || record.wasToldToStop() {
+	// A write that was made on another context shows only in the error.
+	if record.mayHaveWritten() || errors.Is(err, ErrMaybeSent) || record.wasToldToStop() {
 		addPushback(inner, pushbackNever)
 		// It gets no retryable status, which a caller might pass on without the trailer.
 		return err

@@ -3,6 +3,7 @@ package grpcretry
 // This file turns the errors and statuses of HTTP attempts into failures.
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
@@ -48,6 +49,8 @@ func (h *httpCall) couldNotConnect(err error) bool {
 		return p.Connecting || lost.WhileConnecting(err)
 	case h.policy.AtMostOnce:
 		return p.NeverConnected()
+	case h.isHTTPWrite && !h.transport.isPlain: // the base may resend it, or add a key so that net/http does
+		return p.NeverConnected()
 	}
 	// net/http seeks a second connection for such a request only if the first did not
 	// deliver it, as in a graceful HTTP/2 restart.
@@ -62,7 +65,9 @@ func (h *httpCall) failureOfStatus() *failure {
 	f.beforeWait = h.latest.held.BeginWait
 
 	wasRefused := resp.StatusCode < http.StatusInternalServerError
-	f.Unrepeatable = !wasRefused && h.isHTTPWrite
+	// A base that follows a 303 gives the answer to a GET, made after the write has run.
+	answersAnother := resp.Request != nil && cmp.Or(resp.Request.Method, http.MethodGet) != h.httpMethod
+	f.Unrepeatable = h.isHTTPWrite && (!wasRefused || answersAnother)
 	h.mayHaveRun = h.mayHaveRun || !wasRefused || h.latest.progress.Resent
 	f.MayBeRunning = resp.StatusCode == http.StatusConflict && h.mayHaveRun && h.isKeyedWrite() && h.policy.mayRepeat()
 

@@ -158,6 +158,36 @@ func TestAPostSurvivesAGracefulHTTP2Restart(t *testing.T) {
 	})
 }
 
+func TestAPostThatItsBaseTookFurtherIsNotRepeated(t *testing.T) {
+	runInSynctest(t, "the base adds a key, and net/http's own retry cannot connect", func(t *testing.T) {
+		var s *siteRig
+		s = newWorkingSite(t, false, play(func(w http.ResponseWriter, req *http.Request) {
+			s.RefuseDials()
+			hangUp(w, req)
+		}))
+		restart := time.AfterFunc(time.Second, func() { s.stopFor(0) })
+		defer restart.Stop()
+		s.client.Transport = s.retrier.Transport(roundTripperFunc(func(req *http.Request) (*http.Response, error) {
+			req = req.Clone(req.Context())
+			req.Header.Set("Idempotency-Key", time.Now().String())
+			return s.base.RoundTrip(req)
+		}))
+		assertReason(t, s.post().err, grpcretry.ErrMaybeSent, 1)
+		s.saw(2)
+	})
+	for redirect, want := range map[int]struct{ code, requests int }{
+		http.StatusSeeOther:          {http.StatusTooManyRequests, 2},
+		http.StatusTemporaryRedirect: {http.StatusOK, 3}, // which leaves the write to the next request
+	} {
+		runInSynctest(t, fmt.Sprint("the base follows ", redirect, " to a 429"), func(t *testing.T) {
+			s := newSite(t, false, play(reply(redirect, "", "Location", "/orders/1"), reply(429, "")))
+			s.client.Transport = s.retrier.Transport(roundTripperFunc((&http.Client{Transport: s.base}).Do))
+			assert.Equal(t, want.code, s.post().code)
+			s.saw(want.requests)
+		})
+	}
+}
+
 func TestARetryStartsFromTheCallersHeader(t *testing.T) {
 	for _, fields := range []int{0, 1, 40} {
 		runInSynctest(t, fmt.Sprint(fields, " fields"), func(t *testing.T) {

@@ -2,6 +2,7 @@ package grpcretry_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -132,6 +133,17 @@ func TestDoReportsNoPathQueryOrCredentials(t *testing.T) {
 			})
 		}
 	}
+	runInSynctest(t, "in Transport's own error", func(t *testing.T) {
+		events, observer := observe()
+		s := newSite(t, false, play(reply(500, "", "Connection", "close"), hangUp), grpcretry.WithMaxAttempts(1))
+		s.client.Transport = s.retrier.Transport(roundTripperFunc((&http.Client{Transport: s.base}).Do))
+		err := grpcretry.Do(t.Context(), func(ctx context.Context) error {
+			return cmp.Or(errors.Unwrap(get(ctx, s)), grpcretry.ErrRateLimited)
+		}, observer)
+		assert.ErrorContains(t, err, "secret-query", "the caller's error is whole")
+		assert.NotContains(t, fmt.Sprintf("%+v", events.all()), "secret")
+		s.saw(2)
+	})
 	runInSynctest(t, "as the cause of a context", func(t *testing.T) {
 		events, observer := observe()
 		s := newSite(t, false, play(reply500), observer)

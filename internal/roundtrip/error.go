@@ -47,7 +47,13 @@ func withText(cause error, text string) *Error {
 }
 
 // Revealed returns e with the text of its cause, for the caller.
-func (e *Error) Revealed() *Error { return &Error{Cause: e.Cause, text: e.Cause.Error()} }
+func (e *Error) Revealed() error { return &revealedError{Cause: e.Cause, text: e.Cause.Error()} }
+
+// A revealedError has a type of its own, so that it is not taken to be fit for a log.
+type revealedError Error
+
+func (e *revealedError) Error() string   { return e.text }
+func (e *revealedError) Unwrap() []error { return (*Error)(e).Unwrap() }
 
 func (e *Error) Error() string { return e.text }
 

@@ -97,6 +97,25 @@ func TestAWrappedBodyIsNotClosedDuringARead(t *testing.T) {
 	})
 }
 
+func TestClosingAHeldBodyEndsItsCallersRead(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newSite(t, false, play(func(w http.ResponseWriter, req *http.Request) {
+			w.Header().Set("Content-Length", "10")
+			drip(500, "x", time.Hour)(w, req)
+		}), refusedFor3s...)
+		s.wrapBodies()
+		resp, err := s.client.Do(newRequest(within(t, time.Minute), "GET", nil))
+		require.NoError(t, err)
+
+		start := time.Now()
+		time.AfterFunc(time.Second, func() { assert.NoError(t, resp.Body.Close()) })
+		_, err = io.ReadAll(resp.Body)
+		assert.ErrorIs(t, err, http.ErrBodyReadAfterClose)
+		assert.Equal(t, time.Second, time.Since(start))
+		s.saw(1)
+	})
+}
+
 func TestRetriesReuseTheConnectionOfAWrappedBase(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newSite(t, false, play(reply500, reply(500, strings.Repeat("x", 50<<10))))

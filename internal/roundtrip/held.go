@@ -52,7 +52,8 @@ func readAhead(resp *http.Response, interrupt func()) *http.Response {
 	held.Trailer = resp.Trailer.Clone()
 	b := &aheadBody{
 		source: resp, held: held, interrupt: interrupt,
-		started: time.Now(), chunks: make(chan []byte, aheadReads), done: make(chan struct{}),
+		started: time.Now(), closing: make(chan struct{}),
+		chunks: make(chan []byte, aheadReads), done: make(chan struct{}),
 	}
 	held.Body = b
 	go b.fill()
@@ -76,6 +77,7 @@ type aheadBody struct {
 	interrupt    func()
 	started      time.Time
 	closed       atomic.Bool
+	closing      chan struct{} // ends a Read, even if fill cannot be interrupted
 
 	chunks chan []byte
 	done   chan struct{}
@@ -105,7 +107,10 @@ func (b *aheadBody) fill() {
 
 func (b *aheadBody) Read(p []byte) (n int, err error) {
 	if len(b.unread) == 0 {
-		b.unread = <-b.chunks
+		select {
+		case b.unread = <-b.chunks:
+		case <-b.closing:
+		}
 	}
 	switch {
 	case b.closed.Load():
@@ -139,6 +144,7 @@ func (b *aheadBody) Close() error {
 	if b.closed.Swap(true) {
 		return nil
 	}
+	close(b.closing)
 	select {
 	case <-b.done:
 		return b.source.Body.Close()

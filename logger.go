@@ -37,7 +37,8 @@ const (
 // The rest go to Debug, and the next record counts them. That holds too if each call is
 // given a logger of its own, such as one made by [slog.Logger.With].
 //
-// Records have no payloads and no metadata. They have the error's text, without any URL.
+// Records have no payloads and no metadata. They have the error's text, but not the URL in
+// a *url.Error. A server's status message is logged as it was sent.
 func WithLogger(logger *slog.Logger) Option {
 	if logger == nil {
 		return invalid("WithLogger(nil): want a logger")

@@ -131,8 +131,8 @@ func WithoutBudget() Option {
 	return setting(func(p *policy) { p.NoBudget = true })
 }
 
-// AtMostOnce, when on, is for calls that must not run twice. An attempt is then retried only
-// if it provably never ran: it never left the client, or the server's GOAWAY excluded it.
+// AtMostOnce is for calls that must not run twice. When it is on, an attempt is retried
+// only if it provably never ran: it never left the client, or the server's GOAWAY excluded it.
 // Any other retryable failure ends the call with [ErrMaybeSent].
 //
 // Such a call is never hedged or resumed, and neither grpc's own retry nor an enclosing

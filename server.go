@@ -22,8 +22,9 @@ import (
 // what to do in the grpc-retry-pushback-ms trailer, by the first of these that applies:
 //
 //   - The error's code blames the request, as NotFound does. No trailer is sent.
-//   - An [AtMostOnce] call, or an HTTP request such as a POST, may have run. Or a server
-//     forbade a retry in the last 10 seconds. The caller is told never to retry (-1).
+//   - An [AtMostOnce] call, or an HTTP request such as a POST, may have run, or the error
+//     is [ErrMaybeSent]. Or a server forbade a retry in the last 10 seconds. The caller is
+//     told never to retry (-1).
 //   - A call was given up on in the last 10 seconds, after retries or by the budget. The
 //     caller is told that the retries have been made (-2). See [ErrAlreadyRetried].
 //   - A server asked for a delay that has not yet passed. The caller is told to wait

@@ -1,7 +1,6 @@
 package grpcretry
 
 import (
-	"cmp"
 	"context"
 
 	"google.golang.org/grpc"
@@ -62,7 +61,10 @@ func (r *Retrier) unary(ctx context.Context, method string, req, reply any, cc *
 		}
 		return f
 	})
-	return cmp.Or(err, terminal)
+	if terminal != nil {
+		return terminal
+	}
+	return err
 }
 
 // try makes one attempt, and returns nil for a success. It only reads u, so hedges can share one.

@@ -343,7 +343,7 @@ func TestEachMethodOfAConnectionHasItsOwnBudget(t *testing.T) {
 func TestClosedConnectionsLeaveNoState(t *testing.T) {
 	shared := interceptors(noBackoff)
 	var states []func() bool
-	for range 10 {
+	for range repeats(10) {
 		runInSynctest(t, "a thousand", func(t *testing.T) {
 			server := testserver.Start(failsFirstAttempts)
 			defer server.Stop()

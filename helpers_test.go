@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"os"
 	"slices"
 	"sync"
 	"testing"
@@ -245,6 +246,14 @@ func kinds(events []grpcretry.Event) (names []string) {
 func onFinish() (*journal[error], grpc.CallOption) {
 	finishes := new(journal[error])
 	return finishes, grpc.OnFinish(finishes.add)
+}
+
+// repeats returns how often to repeat a random trial: n times in CI, and a fifth as often at a desk.
+func repeats(n int) int {
+	if os.Getenv("CI") == "" {
+		return n / 5
+	}
+	return n
 }
 
 // skipIfFixed is for controls, which show a defect of grpc-go's. Its cure is no failure.

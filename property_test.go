@@ -21,7 +21,7 @@ import (
 	"github.com/grpcretry/grpcretry/internal/testserver"
 )
 
-var seeds = flag.Int("seeds", 300, "how many seeds the property test tries for each kind of call")
+var seeds = flag.Int("seeds", repeats(300), "how many seeds the property test tries for each kind of call")
 
 // callGoroutine matches a goroutine in a bubble that has a frame of the package, or is
 // grpc's watcher of an open stream. The garbage collector's cleanups run outside bubbles.

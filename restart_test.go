@@ -207,7 +207,7 @@ func TestDialOptions(t *testing.T) {
 			r := dialRig(t, testserver.Start(steps()), dial...)
 			require.NoError(t, r.call())
 			var total, count time.Duration
-			for outage := 300 * ms; outage <= 3*time.Second; outage += ms {
+			for outage := 300 * ms; outage <= 3*time.Second; outage += 2700 * ms / time.Duration(repeats(2700)) {
 				r.stopFor(outage)
 				require.NoError(t, r.call())
 				total, count = total+r.elapsed()-outage, count+1

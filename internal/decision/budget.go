@@ -8,8 +8,8 @@ const (
 	rewardPerRatio    = 5     // an answer lowers the score by 0.5
 	discountPerReward = 1.2   // and by 0.6 more until an attempt fails
 	headroom          = 2.5   // how far the score can rise above its limit
-	clearingRun       = 2.5   // times the answers that the highest score is worth
-	strainedShare     = 0.7   // of the limit
+	clearingRun       = 2.5   // a run of answers worth this many times the highest score clears it
+	strainedShare     = 0.7   // from this share of the limit, a 503 is taken for an overload
 	fadeTime          = 20 * time.Second
 
 	batchTime = 200 * time.Millisecond // jitter spreads a burst's third attempts over 120 ms
@@ -18,8 +18,8 @@ const (
 	unretriedPenalty = 0.5 // for a call that fails without a retry
 	maxPenalty       = countedAfter - 1
 
-	idleTime    = 5 * time.Second // with no attempt failing
-	silenceTime = time.Second     // with no answer
+	idleTime    = 5 * time.Second // after this long with no failed attempt, a call may probe
+	silenceTime = time.Second     // an answer after this long with none marks the server's return
 
 	// FirstCalls of a connection are not refused.
 	FirstCalls = 10
@@ -70,10 +70,10 @@ func (t Terms) batchTime() time.Duration {
 //
 // Calls that end together are one piece of evidence: the observations of each 200 ms
 // are averaged, and the average is added to the score. So a burst is one failure, a
-// busy client needs half a second to look bad, and a quiet one two failed calls. A batch with
-// only one failed call is added up instead. Otherwise a worker that pauses after each
-// failure would have its failures count singly and its answers together, and would
-// never get its retries back. The score also falls by 1 every 20 seconds.
+// busy client needs half a second to look bad, and a quiet one two failed calls. Such a
+// batch is added up instead if only one call in it failed. Otherwise a worker that pauses
+// after each failure would have its failures count singly and its answers together, and
+// would never get its retries back. The score also falls by 1 every 20 seconds.
 //
 // A call may retry while the score is under 3.5. Answers since the last failed attempt
 // make a run. Each takes a further 0.6 off while the run lasts, and a run of 30 clears

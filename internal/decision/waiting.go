@@ -55,7 +55,7 @@ const (
 // it was before that failure.
 func (q *question) noteOutage() {
 	c, f, o := &q.call, q.failure, q.outage
-	if c.Failing && c.firstOutage != nil {
+	if q.budget != nil && c.firstOutage != nil { // with no budget, shared state is not ours to change
 		c.firstOutage.lookIsOut = false
 	}
 	switch {

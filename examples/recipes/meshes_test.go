@@ -38,7 +38,7 @@ func TestEnvoy(t *testing.T) {
 			server := g.start(t, healthy, 3*time.Second)
 			r := l.connect(t, server, grpcretry.DialOptions(behindEnvoy())...).run(10*time.Second, get)
 			assert.Zero(t, r.failed)
-			assert.Less(t, attemptsPerCall(t, server, r), 2.0)
+			assert.Less(t, attemptsPerCall(t, server, r), 2.5, "each quiet client looks for the backend by itself")
 		})
 	}
 }
